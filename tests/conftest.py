@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests import sim
-from tests.shell import Shell
+from tests.shell import Shell, shell_on
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
@@ -54,8 +53,7 @@ def on(tmp_path):
     """Runs commands on a simulated machine: `on("h100-sxm-8 link-down:3", NAME="value")`."""
 
     def on(machine_and_faults, **variables):
-        machine, *faults = machine_and_faults.split()
-        return Shell(sim.environment(machine, faults, tmp_path) | variables, tmp_path)
+        return shell_on(machine_and_faults, tmp_path, **variables)
 
     return on
 

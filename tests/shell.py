@@ -2,9 +2,14 @@
 
 Starting Python and importing the package take most of a command's time, so a fork of the test's own
 process stands in where that makes no difference. The driver is still read in a real child.
+
+A test of a rule needs no command. It takes `reading_of` a simulated machine, and calls the library.
 """
 
+import contextlib
+import ctypes
 import gc
+import io
 import json
 import logging
 import os
@@ -16,17 +21,30 @@ import textwrap
 import traceback
 import warnings
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import gputopo
 import gputopo.cli
+from tests import sim
 
 REPOSITORY = Path(__file__).parent.parent
 _SECONDS = 400
 _SIMULATOR_SITE = str(REPOSITORY / "tests/sim/site")
 _READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_PRELOAD", "TZ")
+_LOADED_ON_DEMAND = (
+    "gputopo.bandwidth.runner",
+    "gputopo.fleet.judging.verdict",
+    "gputopo.render.page",
+    "gputopo.render.picture.png",
+    "networkx",
+    "prometheus_client",
+    "rich.progress",
+    "yaml",
+)
 
 needs_simulated_cuda = pytest.mark.skipif(
     sys.version_info < (3, 11), reason="the simulator needs CuPy 14.3, which needs Python 3.11"
@@ -73,7 +91,7 @@ class Shell:
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     def gputopo(self, *arguments, stdin=None):
-        if not self._can_fork() or arguments[:1] == ("run",):  # which inherits open files
+        if not self._can_fork():
             return self.run(sys.executable, "-m", "gputopo", *arguments, stdin=stdin)
 
         def command():
@@ -81,6 +99,15 @@ class Shell:
             gputopo.cli.main()
 
         return self._forked(command, stdin)
+
+    def pytest(self, *arguments):
+        arguments = ["-p", "no:hypothesispytest", *map(str, arguments)]
+        if self._can_fork():
+            outcome = self._forked(lambda: sys.exit(pytest.main(arguments)))
+        else:
+            outcome = self.run(sys.executable, "-m", "pytest", *arguments)
+        lines = outcome.stdout.splitlines(), outcome.stderr.splitlines()
+        return pytest.RunResult(outcome.status, *lines, duration=0)
 
     def _can_fork(self):
         def settings(env):
@@ -91,6 +118,7 @@ class Shell:
         return sys.platform == "linux" and settings(self.env) == settings(os.environ)
 
     def _forked(self, function, stdin=None):
+        _warm_up()
         with tempfile.TemporaryDirectory() as folder:
             files = [Path(folder, name) for name in ("in", "out", "err")]
             for file, text in zip(files, (stdin or "", "", ""), strict=True):
@@ -115,6 +143,7 @@ class Shell:
             for number, (file, mode) in enumerate(zip(files, "rww", strict=True)):
                 os.dup2(os.open(file, os.O_RDWR), number)
                 streams.append(os.fdopen(number, mode, closefd=False))
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
             sys.stdin, sys.stdout, sys.stderr = streams
             sys.__stdin__, sys.__stdout__, sys.__stderr__ = streams
             os.chdir(self.directory)
@@ -147,9 +176,38 @@ class Shell:
         assert outcome.status == 0, outcome.stderr
         return gputopo.parse(outcome.stdout)
 
-    def reading(self, fault, measure):
-        """With `measure`, three GPUs are measured. Only a fault that never ends gets a deadline."""
-        probe = "gputopo.probe(timeout=2)" if fault.startswith("nvml-hang") else "gputopo.probe()"
-        budget = 5 if fault == "cuda-hang" else None
+    def _probed_without_a_child(self):
+        def probe():
+            # The loader has long read LD_LIBRARY_PATH, but it prefers a library that is loaded.
+            ctypes.CDLL(str(sim.run_folder(self.directory) / "lib/libnvidia-ml.so.1"))
+            print(gputopo.probe(timeout=None).to_json())
+
+        return gputopo.parse(self._forked(probe).stdout)
+
+
+def shell_on(machine_and_faults, directory, **variables):
+    machine, *faults = machine_and_faults.split()
+    return Shell(sim.environment(machine, faults, directory) | variables, directory)
+
+
+@cache
+def reading_of(machine_and_faults, measure=False, **variables):
+    """What a probe of a simulated machine gives. With `measure`, three GPUs are measured."""
+    with tempfile.TemporaryDirectory() as folder:
+        shell = shell_on(machine_and_faults, Path(folder), **variables)
+        if not measure and "nvml-" not in machine_and_faults:
+            return shell._probed_without_a_child()
+        # Only a fault that never ends gets a deadline.
+        probe = f"gputopo.probe({'timeout=2' if 'nvml-hang' in machine_and_faults else ''})"
+        budget = 5 if "cuda-hang" in machine_and_faults else None
         measured = f"gputopo.measure(topo := {probe}, topo.gpus[:3], budget={budget})"
-        return self.topology(measured if measure else probe)
+        return shell.topology(measured if measure else probe)
+
+
+@cache
+def _warm_up():
+    """Loads once what every fork would otherwise load for itself."""
+    for module in _LOADED_ON_DEMAND:
+        import_module(module)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+        gputopo.cli.app(["check", "--sample", "h100-nvl-8"])

@@ -8,7 +8,7 @@ import gputopo
 import gputopo.fleet
 from tests import sim
 from tests.machines import indices
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 from tests.surface import run
 
 # The effect on a job, the finding, and whether the links still count as paired. Then the faults,
@@ -88,8 +88,7 @@ def test_the_table_has_every_fault():
 @pytest.mark.slow
 @pytest.mark.parametrize(("machine", "is_measured", "effect", "code", "is_paired"), list(cases()))
 def test_all_agree(on, tmp_path, machine, is_measured, effect, code, is_paired):
-    shell = on(machine)
-    topo = shell.reading(machine.split()[-1], is_measured)
+    shell, topo = on(machine), reading_of(machine, is_measured)
     file = tmp_path / "nodes/node.json"
     file.parent.mkdir()
     topo.save(file)
@@ -174,6 +173,6 @@ def assert_jobs_agree(shell, count, effect, code):
     assert code in job.stderr or effect == "taken"
     if effect in ("breaks", "slows", "slows-network"):
         (shell.directory / "test_it.py").write_text(SUITE.format(count=count))
-        tests = shell.run("python", "-m", "pytest", "-rs", "-p", "no:xdist", "test_it.py").stdout
+        tests = str(shell.pytest("-rs", "test_it.py").stdout)
         assert ("1 skipped" if effect == "breaks" else "1 passed") in tests
         assert (code in tests) == (effect != "slows-network")

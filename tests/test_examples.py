@@ -68,11 +68,11 @@ def test_scheduler_tells_the_gpus_of_like_hosts_apart(has_uuids):
 
 @needs_simulated_cuda
 def test_pytest_suite(on):
-    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "pytest_suite"]
-    assert "2 passed" in on("h100-nvl-8").run(*pytest).stdout
-    assert "GPU0 to GPU1 measured" in on("h100-nvl-8 link-slow:0").run(*pytest).stdout
-    replayed = on("gh200 no-driver").run(*pytest, "--gputopo-from", "h100-nvl-8")
-    assert "1 passed, 1 skipped" in replayed.stdout
+    suite = ["-p", "no:cacheprovider", EXAMPLES / "pytest_suite"]
+    on("h100-nvl-8").pytest(*suite).assert_outcomes(passed=2)
+    assert "GPU0 to GPU1 measured" in str(on("h100-nvl-8 link-slow:0").pytest(*suite).stdout)
+    replayed = on("gh200 no-driver").pytest(*suite, "--gputopo-from", "h100-nvl-8")
+    replayed.assert_outcomes(passed=1, skipped=1)
 
 
 def test_vllm_launch_line(on, tmp_path):

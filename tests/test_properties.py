@@ -14,14 +14,13 @@ from gputopo.reading.health import Health
 from tests import fleets, generated, parity, sim
 from tests.generated import PASTED_FAULTS, faulty, healthy, outputs, pasted, probed, with_fault
 from tests.machines import found, indices
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 
 BADNESS = {"pass": 0, "unknown": 1, "fail": 2}
 NO_FIT, FAILING_SCORE = float("-inf"), -200
 MACHINES_FOR_EACH_SEED = 30
 NIC_CODES = ("nic-down", "nic-slow")
 NO_FAULT = ("mig",)  # the owner chose it, so a set without links passes
-HEALTHY_READINGS = {}
 SMI_COMMANDS = ("topo -m", "-L", "nvlink -s", "topo -p2p r", "topo -p2p n")
 LINK_FAULTS = ("link-down:1", "link-degraded:1", "p2p-disabled:0-1", "fabric-down")
 # A fault that needs some hardware gets the first of these that has it, if the drawn one does not.
@@ -144,7 +143,7 @@ def test_every_source_of_a_simulated_machine_gives_the_same_verdict(on, machine,
     shell = on(f"{machine} {fault}")
     live, by_smi = shell.topology(), shell.topology("gputopo.probe(source='smi')")
     paste = pasted({c: shell.run("nvidia-smi", *c.split()).stdout for c in SMI_COMMANDS})
-    sources = [live, on(f"{machine} {fault} vm").topology(), by_smi, paste]
+    sources = [live, reading_of(f"{machine} {fault} vm"), by_smi, paste]
     if fault == "fabric-down":  # the paste lacks the fabric's state, which is the cause
         assert {gputopo.check(topo).verdict for topo in sources} == {"fail"}
     else:
@@ -187,10 +186,10 @@ def draw(name):
 @pytest.mark.slow
 @needs_simulated_cuda
 @pytest.mark.parametrize("name", sim.FAULTS)
-def test_the_properties_hold_for_each_fault_of_the_simulator(on, name):
+def test_the_properties_hold_for_each_fault_of_the_simulator(name):
     machine, fault = draw(name)
-    before = healthy_reading(on, machine)
-    after = on(f"{machine} {fault}").reading(name, measure=name in parity.UNDER_LOAD - {"no-cupy"})
+    before = reading_of(machine)
+    after = reading_of(f"{machine} {fault}", measure=name in parity.UNDER_LOAD - {"no-cupy"})
     sets = small_sets(after) if after.gpus else []
     assert_same_verdicts([after, gputopo.parse(after.to_json())], sets)
     if [gpu.uuid for gpu in before.gpus] == [gpu.uuid for gpu in after.gpus] or after.lost:
@@ -206,12 +205,6 @@ def test_the_properties_hold_for_each_fault_of_the_simulator(on, name):
         assert sorted((code, sorted(order[n] for n in gpus)) for code, gpus in mirrored) == sorted(
             found(gputopo.check(after))
         )
-
-
-def healthy_reading(on, machine):
-    if machine not in HEALTHY_READINGS:
-        HEALTHY_READINGS[machine] = on(machine).topology()
-    return HEALTHY_READINGS[machine]
 
 
 def assert_evidence_is_missed(topo, sets):
@@ -258,9 +251,9 @@ def test_removed_evidence_is_listed_as_not_tested(chances, left_out, is_named, s
         ("rtx4090-8 pcie-narrow:0", "0", "PCIe runs at x4"),
     ],
 )
-def test_nvidia_smi_in_a_vm_shows_a_fault_or_lists_it_as_not_tested(on, machine, gpus, subject):
-    assert not gputopo.check(on(machine).topology(), gpus, strict=True)
-    report = gputopo.check(on(f"{machine} vm nvml-missing").topology(), gpus)
+def test_nvidia_smi_in_a_vm_shows_a_fault_or_lists_it_as_not_tested(machine, gpus, subject):
+    assert not gputopo.check(reading_of(machine), gpus, strict=True)
+    report = gputopo.check(reading_of(f"{machine} vm nvml-missing"), gpus)
     assert subject in " ".join([*report.not_tested, *(each.message for each in report.findings)])
 
 

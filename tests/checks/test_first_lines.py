@@ -6,7 +6,7 @@ import gputopo
 from gputopo.checks.codes import CODES
 from gputopo.sources.samples import sample_names
 from tests import sim
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 
 # The machine and its fault, the command, and then the first line. `measure` runs on GPUs 1 to 3.
 FIRST_LINES = """
@@ -157,8 +157,11 @@ def cases():
 @pytest.mark.slow
 @pytest.mark.parametrize(("machine", "command", "line"), list(cases()))
 def test_the_first_line_names_the_fault(on, machine, command, line):
-    only_some = ["--gpus", "1-3"] * (command == "measure")
-    assert on(machine).gputopo(command, *only_some).stdout.splitlines()[0] == line
+    if command == "measure":
+        report = on(machine).gputopo("measure", "--gpus", "1-3").stdout
+    else:
+        report = str(gputopo.check(reading_of(machine)))
+    assert report.splitlines()[0] == line
 
 
 def test_every_fault_is_listed():

@@ -9,7 +9,7 @@ from gputopo.reading.health import Health, Slowdown
 from tests import fleets
 from tests.fixtures import posts
 from tests.machines import found, link_status, matrix
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 
 H100 = "NVIDIA H100 80GB HBM3"
 SEVEN = matrix(7, default="NV18")
@@ -92,8 +92,8 @@ def test_seven_cards_are_no_board():
         ("", {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6"}, "pass"),
     ],
 )
-def test_a_live_part_of_a_board(on, faults, variables, result):
-    assert judged(on(f"h100-sxm-8 {faults}", **variables).topology()) == result
+def test_a_live_part_of_a_board(faults, variables, result):
+    assert judged(reading_of(f"h100-sxm-8 {faults}", **variables)) == result
 
 
 @pytest.mark.parametrize(
@@ -185,8 +185,8 @@ def test_an_error_of_unknown_cause_counts_everywhere():
         gputopo.assert_topology(topo, count=8)
 
 
-def test_a_narrow_link_that_may_be_meant_lowers_the_score(on):
-    sound, narrow = (on(f"a100-pcie-4 vm {fault}").topology() for fault in ("", "pcie-narrow:1"))
+def test_a_narrow_link_that_may_be_meant_lowers_the_score():
+    sound, narrow = (reading_of(f"a100-pcie-4 vm {fault}") for fault in ("", "pcie-narrow:1"))
     assert 0 < gputopo.select(narrow, 4).score < gputopo.select(sound, 4).score / 2
 
 
@@ -209,8 +209,8 @@ def test_the_drivers_own_thermal_slowdown_is_a_warning():
         ("gb200-4 gpu-absent:2", "fail gpu-missing error"),
     ],
 )
-def test_a_live_machine(on, machine, result):
-    assert judged(on(machine).topology()) == result
+def test_a_live_machine(machine, result):
+    assert judged(reading_of(machine)) == result
 
 
 @needs_simulated_cuda
@@ -241,8 +241,8 @@ def test_a_hidden_uplink_does_not_excuse_one_slow_gpu(on):
     ("machine", "gpus", "is_needed"),
     [("h100-nvl-8", None, True), ("h100-nvl-8", "0,1", False), ("h100-sxm-8", None, False)],
 )
-def test_shared_memory_is_needed_beyond_a_pcie_switch(on, machine, gpus, is_needed):
-    report = gputopo.check(on(f"{machine} small-shm").topology(), gpus)
+def test_shared_memory_is_needed_beyond_a_pcie_switch(machine, gpus, is_needed):
+    report = gputopo.check(reading_of(f"{machine} small-shm"), gpus)
     assert ("shm-too-small" in dict(found(report))) == is_needed
 
 
@@ -250,8 +250,8 @@ def test_shared_memory_is_needed_beyond_a_pcie_switch(on, machine, gpus, is_need
     ("fault", "note"),
     [("out-of-memory:1", "memory is full"), ("exclusive:1", "exclusive mode"), ("display:1", None)],
 )
-def test_check_says_when_a_gpu_is_taken(on, fault, note):
-    report = gputopo.check(on(f"h100-sxm-8 {fault}").topology())
+def test_check_says_when_a_gpu_is_taken(fault, note):
+    report = gputopo.check(reading_of(f"h100-sxm-8 {fault}"))
     assert report
     assert [note in text for text in report.problems if "GPU1" in text] == [True] * bool(note)
 
@@ -277,8 +277,8 @@ def test_a_refusal_in_a_log_counts_everywhere():
         assert "staged through the host" in gputopo.expect(topo, test, [0, 1]).basis
 
 
-def test_copies_and_collectives_take_one_path_without_peer_access(on):
-    topo = on("h100-nvl-pod-paired p2p-disabled").topology()
+def test_copies_and_collectives_take_one_path_without_peer_access():
+    topo = reading_of("h100-nvl-pod-paired p2p-disabled")
     for test in ("p2p", "allreduce", "alltoall"):
         assert "staged through the host" in gputopo.expect(topo, test).basis
 

@@ -10,6 +10,7 @@ from gputopo.reading.devices import Nic
 from gputopo.reading.links import Link, LinkKind
 from tests.hosts import root_of, write
 from tests.machines import found
+from tests.shell import reading_of
 
 EIGHT = range(8)
 
@@ -151,8 +152,8 @@ TWO_HOSTS = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
         ("dgx-h100 closed-driver", TWO_HOSTS, False),
     ],
 )
-def test_gpudirect(on, machine, variables, fires):
-    topo = on(machine, **variables).topology()
+def test_gpudirect(machine, variables, fires):
+    topo = reading_of(machine, **variables)
     assert found(gputopo.check(topo)) == [("gpudirect-unavailable", list(EIGHT))] * fires
     cards = tuple(replace(gpu, name="NVIDIA GeForce RTX 4090") for gpu in topo.gpus)
     assert "gpudirect-unavailable" not in dict(found(gputopo.check(replace(topo, gpus=cards))))

@@ -11,7 +11,7 @@ from gputopo.sources.samples import sample_names
 from tests import fleets
 from tests.fixtures import outputs
 from tests.machines import bridged, matrix
-from tests.shell import REPOSITORY
+from tests.shell import REPOSITORY, reading_of
 
 OWN = {
     "a100-pcie-4": "4x A100 PCIe 80GB:bridges",
@@ -81,8 +81,8 @@ def test_a_build_meets_the_description_of_itself(card):
 
 @pytest.mark.parametrize("machine", SIMULATED)
 @pytest.mark.slow
-def test_a_simulated_machine_passes_as_itself_and_fails_as_anything_more(on, machine):
-    topo, own = on(machine).topology(), OWN[machine]
+def test_a_simulated_machine_passes_as_itself_and_fails_as_anything_more(machine):
+    topo, own = reading_of(machine), OWN[machine]
     report = gputopo.check(topo, expect=own)
     assert report, str(report)
     gputopo.assert_topology(topo, expect=own)
@@ -118,12 +118,12 @@ def test_a_simulated_machine_passes_as_itself_and_fails_as_anything_more(on, mac
         ("desktop-x8-2", "2x 4090:x16", ["Slot"]),
     ],
 )
-def test_a_fault_falls_short_of_the_order(on, machine, order, subjects):
-    assert unmet(on(machine).reading(machine.partition(" ")[2], False), order) == subjects
+def test_a_fault_falls_short_of_the_order(machine, order, subjects):
+    assert unmet(reading_of(machine), order) == subjects
 
 
-def test_mig_slices_are_not_whole_gpus(on):
-    assert "Share" in unmet(on("h100-sxm-8 mig").topology(), "8x H100 SXM")
+def test_mig_slices_are_not_whole_gpus():
+    assert "Share" in unmet(reading_of("h100-sxm-8 mig"), "8x H100 SXM")
 
 
 @pytest.mark.parametrize(

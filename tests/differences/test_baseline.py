@@ -8,6 +8,7 @@ from gputopo.sources.samples import sample_names
 from tests import fleets
 from tests.fleets import node, passive
 from tests.machines import matrix
+from tests.shell import reading_of
 
 SXM = "h100-sxm-8"
 GOLDEN = fleets.at_full_width(node(SXM, "golden"))
@@ -89,9 +90,9 @@ def test_an_unfit_baseline_leaves_the_verdict_unknown(shell, tmp_path, golden, r
     ("fault", "is_mismatch"),
     [("link-degraded:3", True), ("pcie-narrow:3", True), ("links-asleep", False), ("mig:3", False)],
 )
-def test_on_the_simulator(on, fault, is_mismatch):
-    golden = on(SXM).topology()
-    assert mismatches(on(f"{SXM} {fault}").topology(), golden) == [("error", [3])] * is_mismatch
+def test_on_the_simulator(fault, is_mismatch):
+    golden = reading_of(SXM)
+    assert mismatches(reading_of(f"{SXM} {fault}"), golden) == [("error", [3])] * is_mismatch
 
 
 @pytest.mark.parametrize("links", [0, 17])
@@ -107,9 +108,7 @@ def test_gains_are_no_error():
     assert mismatches(HEALTHY, fleets.narrowed(GOLDEN, 1)) == [("info", [])]
 
 
-def test_a_container_is_not_judged_against_a_whole_node(on):
-    report = gputopo.check(
-        on("h100-nvl-pod-paired").topology(), baseline=on("h100-nvl-8").topology()
-    )
+def test_a_container_is_not_judged_against_a_whole_node():
+    report = gputopo.check(reading_of("h100-nvl-pod-paired"), baseline=reading_of("h100-nvl-8"))
     assert report.verdict == "unknown"
     assert "only part of its node" in report.undecided[0]

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import gputopo
 from gputopo import fleet
 from tests import fleets
-from tests.shell import REPOSITORY
+from tests.shell import REPOSITORY, reading_of
 
 
 def write_copies(topo, folder, *hosts):
@@ -25,23 +25,23 @@ def test_a_rack_that_is_split_beside_whole_racks_is_an_outlier(tmp_path):
     assert fleet.check(tmp_path, strict=True).failed_hosts == tuple(f"c{n}" for n in range(12, 18))
 
 
-def test_a_lost_nvswitch_is_named_and_no_gpu_is_to_be_reseated(on):
-    (finding,) = gputopo.check(on("h100-sxm-8 switch-down").topology()).findings
+def test_a_lost_nvswitch_is_named_and_no_gpu_is_to_be_reseated():
+    (finding,) = gputopo.check(reading_of("h100-sxm-8 switch-down")).findings
     assert "switch's board" in finding.remedy
     assert "reseat" not in finding.remedy
 
 
-def test_a_fabric_without_a_subnet_manager_drains_no_host(on, tmp_path):
+def test_a_fabric_without_a_subnet_manager_drains_no_host(tmp_path):
     (folder := tmp_path / "fleet").mkdir()
-    write_copies(on("dgx-h100 nic-unmanaged").topology(), folder, "a", "b", "c")
+    write_copies(reading_of("dgx-h100 nic-unmanaged"), folder, "a", "b", "c")
     report = fleet.check(folder)
     assert (report.verdict, report.failed_hosts) == ("fail", ())
     assert [each.part for each in report.suspects] == ["all"]
 
 
-def test_a_node_that_lost_gpudirect_stands_out(on, tmp_path):
+def test_a_node_that_lost_gpudirect_stands_out(tmp_path):
     (folder := tmp_path / "fleet").mkdir()
-    sound, lost = on("dgx-h100").topology(), on("dgx-h100 no-peer-memory closed-driver").topology()
+    sound, lost = reading_of("dgx-h100"), reading_of("dgx-h100 no-peer-memory closed-driver")
     write_copies(sound, folder, "a", "b", "c")
     write_copies(lost, folder, "d")
     report = fleet.check(folder, strict=True)

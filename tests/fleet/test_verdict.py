@@ -16,6 +16,7 @@ from gputopo.reading.devices import LostGpu
 from gputopo.reading.measurement import Status
 from tests import fleets
 from tests.fleets import node, passive, save
+from tests.shell import reading_of
 
 SXM = "h100-sxm-8"
 LOST = (LostGpu(index=8, reason="GPU is lost"),)
@@ -309,7 +310,7 @@ def test_wrong_sums_with_two_good_partners_fail_the_host(third):
 def test_a_node_that_lost_a_bridge_has_one_status(on, tmp_path):
     folder = tmp_path / "fleet"
     folder.mkdir()
-    healthy = on("a100-pcie-4").topology()
+    healthy = reading_of("a100-pcie-4")
     for number in range(99):
         save(replace(healthy, host=f"n{number}"), folder)
     shell = on("a100-pcie-4 link-down:0")
@@ -428,7 +429,7 @@ def test_a_snapshot_without_a_verdict_does_not_outlive_a_repair(judged, tmp_path
     assert (report.verdict, report.nodes) == ("pass", 1)
 
 
-def test_nics_that_are_all_down_are_no_type_of_hardware(judged, on):
-    whole, down = (on(f"dgx-h100 {fault}").topology() for fault in ("", "nics-unused"))
+def test_nics_that_are_all_down_are_no_type_of_hardware(judged):
+    whole, down = (reading_of(f"dgx-h100 {fault}") for fault in ("", "nics-unused"))
     nodes = (replace(down if n < 3 else whole, host=f"n{n}") for n in range(8))
     assert judged(*nodes, strict=True).failed_hosts == ("n0", "n1", "n2")

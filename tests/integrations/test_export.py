@@ -19,6 +19,7 @@ from gputopo.interconnect.islands import Requirement
 from gputopo.placement.choice import NoFitError
 from gputopo.sources.samples import sample_names
 from tests.machines import bridged, matrix
+from tests.shell import reading_of
 
 KINDS = [["slurm"], ["k8s-claim", "--count", "2"], ["k8s-labels"]]
 WHOLE_SAMPLES = [name for name in sample_names() if name != "h100-nvl-pod-unpaired"]
@@ -115,8 +116,8 @@ def test_gres_conf_is_refused_and_the_old_file_kept(on, tmp_path, machine, words
 
 
 @pytest.mark.parametrize("fault", ["", "partner-sentinel", "partner-error"])
-def test_a_withheld_partner_shows_even_when_the_minors_are_whole(on, fault):
-    topo = changed(on(f"h100-nvl-pod-unpaired {fault}").topology(), minor=int)
+def test_a_withheld_partner_shows_even_when_the_minors_are_whole(fault):
+    topo = changed(reading_of(f"h100-nvl-pod-unpaired {fault}"), minor=int)
     for export in (gres_conf, feature_file, lambda topo: claim_template(topo, 1)):
         with pytest.raises(UsageError, match="GPU0 is linked to a GPU that is not in it"):
             export(topo)
@@ -249,21 +250,21 @@ def test_a_mesh_too_large_to_search_still_gives_linked_sets():
     assert_claim_is_right(wired(18, ring), 3, Requirement.CONNECTED)
 
 
-def test_a_claim_leaves_out_partitioned_gpus(on):
-    topo = on("h100-nvl-8 mig:1").topology()
+def test_a_claim_leaves_out_partitioned_gpus():
+    topo = reading_of("h100-nvl-8 mig:1")
     assert groups(topo, claim_template(topo, 2)) == [[2, 3], [4, 5], [6, 7]]
     assert groups(topo, claim_template(topo, 1)) == [[0, 2, 3, 4, 5, 6, 7]]
 
 
-def test_layout_is_the_wiring_and_nothing_else(on):
-    topo = on("h100-nvl-8").topology()
+def test_layout_is_the_wiring_and_nothing_else():
+    topo = reading_of("h100-nvl-8")
     twin = changed(topo, uuid=lambda index: f"GPU-{index}", minor=lambda index: 7 - index)
-    alike = [replace(twin, host="other"), on("h100-nvl-8 nvml-missing busy").topology()]
+    alike = [replace(twin, host="other"), reading_of("h100-nvl-8 nvml-missing busy")]
     assert {layout_of(each) for each in alike} == {layout_of(topo)}
     assert claim_template(topo, 2).facts["node_selector"] == {LAYOUT: layout_of(topo)}
 
     faults = ("link-down:0", "link-down:2", "link-degraded:0")
-    unlike = [on(f"h100-nvl-8 {fault}").topology() for fault in faults]
+    unlike = [reading_of(f"h100-nvl-8 {fault}") for fault in faults]
     assert len({layout_of(each) for each in [topo, gputopo.sample("h100-nvl-8"), *unlike]}) == 5
 
 

@@ -1,10 +1,12 @@
 import re
+import sys
+import textwrap
 
 import pytest
 
 import gputopo
 from tests.machines import matrix
-from tests.shell import REPOSITORY, needs_simulated_cuda
+from tests.shell import REPOSITORY, needs_simulated_cuda, reading_of
 
 SUITE = """
 import pytest
@@ -29,12 +31,10 @@ def test_any_gpu(gpu_group):
 
 
 @pytest.fixture
-def run(pytester, monkeypatch, on):
+def run(tmp_path, on):
     def run(machine, suite, *arguments):
-        for name, value in on(machine).env.items():
-            monkeypatch.setenv(name, value)
-        pytester.makepyfile(test_suite=suite)
-        return pytester.runpytest_subprocess("--strict-markers", "-rs", *arguments)
+        (tmp_path / "test_suite.py").write_text(textwrap.dedent(suite).lstrip())
+        return on(machine).pytest("--strict-markers", "-rs", *arguments)
 
     return run
 
@@ -61,33 +61,34 @@ def test_strict_fails_them(run, workers):
 
 
 @pytest.mark.parametrize(("origin", "workers"), [("dgx1-v100", []), ("topo.txt", ["-n", "2"])])
-def test_replay_never_enables_a_marked_test(run, pytester, origin, workers):
-    (pytester.path / "topo.txt").write_text(matrix(8, default="NV12"))
+def test_replay_never_enables_a_marked_test(run, tmp_path, origin, workers):
+    (tmp_path / "topo.txt").write_text(matrix(8, default="NV12"))
     suite = SUITE + "def test_replayed(gpu_topology):\n    assert len(gpu_topology.gpus) == 8\n"
     suite += "def test_unmarked(gpu_group):\n    assert gpu_group\n"
     result = run("a100-pcie-4", suite, "--gputopo-from", origin, *workers)
     result.assert_outcomes(passed=1, skipped=4)
 
 
-def test_one_probe_a_run(run, pytester):
-    pytester.makeconftest("""
-        import sys
-        probes = []
-        sys.addaudithook(lambda event, args: event == "subprocess.Popen" and probes.append(args[1]))
-        def pytest_terminal_summary():
-            print("probes:", sum("gputopo.sources.nvml" in command for command in probes))
-    """)
+def test_one_probe_a_run(run, tmp_path):
+    (tmp_path / "conftest.py").write_text("""
+import sys
+probes = []
+sys.addaudithook(lambda event, args: event == "subprocess.Popen" and probes.append(args[1]))
+def pytest_terminal_summary():
+    print("probes:", sum("gputopo.sources.nvml" in command for command in probes))
+""")
     run("a100-pcie-4", SUITE).stdout.fnmatch_lines(["*probes: 1"])
 
 
-def test_run_that_uses_none_of_it_loads_none_of_it(run):
+def test_run_that_uses_none_of_it_loads_none_of_it(on, tmp_path):
     suite = """
         import sys
         def test_nothing_loaded():
             assert "gputopo.integrations.pytest_plugin" in sys.modules
             assert not {"gputopo.api", "pynvml", "msgspec", "networkx"} & set(sys.modules)
     """
-    run("gh200 nvml-hang", suite).assert_outcomes(passed=1)
+    (tmp_path / "test_suite.py").write_text(textwrap.dedent(suite))
+    assert "1 passed" in on("gh200 nvml-hang").run(sys.executable, "-m", "pytest").stdout
 
 
 def test_mistakes_are_errors_and_not_skips(run):
@@ -138,12 +139,12 @@ def test_assertion_holds_only_on_what_is_known():
 
 
 @pytest.mark.parametrize("claim", [{"require": "paired"}, {"min_gb_per_s": 300}])
-def test_links_that_refuse_traffic_satisfy_no_assertion(on, claim):
+def test_links_that_refuse_traffic_satisfy_no_assertion(claim):
     with pytest.raises(AssertionError, match=r"refuses|without peer access"):
-        gputopo.assert_topology(on("h100-nvl-pod-paired p2p-disabled").topology(), **claim)
+        gputopo.assert_topology(reading_of("h100-nvl-pod-paired p2p-disabled"), **claim)
 
 
-def test_four_workers_run_at_once_on_four_pairs(run, pytester):
+def test_four_workers_run_at_once_on_four_pairs(run, tmp_path):
     suite = """
         import pathlib, time, pytest
 
@@ -157,7 +158,7 @@ def test_four_workers_run_at_once_on_four_pairs(run, pytester):
                 time.sleep(0.05)
     """
     run("h100-nvl-8", suite, "-n", "4").assert_outcomes(passed=4)
-    pairs = {path.name for path in pytester.path.glob("GPU*")}
+    pairs = {path.name for path in tmp_path.glob("GPU*")}
     assert pairs == {f"GPU{n}+GPU{n + 1}" for n in (0, 2, 4, 6)}
 
 
@@ -206,12 +207,12 @@ def test_indirect_parameters(run):
 
 
 @needs_simulated_cuda
-def test_the_manuals_example_holds_once_measured(run, on, pytester):
+def test_the_manuals_example_holds_once_measured(run, on, tmp_path):
     example = re.search(
         r"```python .*?\n(.*?)```", (REPOSITORY / "docs/pytest.md").read_text(), re.S
     )[1]
     run("h100-sxm-8", example).assert_outcomes(passed=2)
-    on("h100-sxm-8").gputopo("measure", "--tests", "p2p", "-o", pytester.path / "node.json")
+    on("h100-sxm-8").gputopo("measure", "--tests", "p2p", "-o", tmp_path / "node.json")
     run("h100-sxm-8", example, "--gputopo-from", "node.json").assert_outcomes(passed=1, skipped=1)
 
 
@@ -268,8 +269,8 @@ def test_one_of_them(server, gpu_group):
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]])
-def test_a_module_holds_its_gpus_for_a_shared_server(run, pytester, workers):
-    pytester.makepyfile(test_other=SERVED)
+def test_a_module_holds_its_gpus_for_a_shared_server(run, tmp_path, workers):
+    (tmp_path / "test_other.py").write_text(SERVED)
     run("h100-nvl-pod-paired", SERVED, *workers).assert_outcomes(passed=10)
 
 

@@ -10,7 +10,7 @@ from tests import fleets, generated
 from tests.fixtures.outputs import nvbandwidth_log, rocm_tables
 from tests.generated import CUBE_MESH, Machine, groups, outputs, pasted, probed
 from tests.machines import bridged, found, link_status, matrix
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 
 H100, NVL, V100 = "NVIDIA H100 80GB HBM3", "NVIDIA H100 NVL", "Tesla V100-SXM2-32GB"
 
@@ -139,8 +139,8 @@ def test_select_knows_of_broken_nvls(on):
         gputopo.select(topo, 8)
 
 
-def test_links_that_refuse_traffic_are_cabled_and_not_paired(on):
-    topo = on("h100-nvl-8 p2p-disabled:0-1").topology()
+def test_links_that_refuse_traffic_are_cabled_and_not_paired():
+    topo = reading_of("h100-nvl-8 p2p-disabled:0-1")
     assert (topo.link(0, 1).linked, topo.pairing([0, 1])) == (True, "full")
     assert (topo.is_paired([0, 1]), topo.is_paired([2, 3])) == (False, True)
     assert not gputopo.check(topo, [0, 1], require="paired", ignore="nvlink-p2p-disabled")
@@ -177,8 +177,8 @@ def test_a_gpu_with_one_near_nic_keeps_it():
 
 
 @pytest.mark.parametrize("answer", ["", "partner-sentinel"])
-def test_exports_and_baselines_agree_on_a_partial_view(on, shell, answer):
-    document = json.loads(on(f"h100-nvl-pod-unpaired {answer}").topology().to_json())
+def test_exports_and_baselines_agree_on_a_partial_view(shell, answer):
+    document = json.loads(reading_of(f"h100-nvl-pod-unpaired {answer}").to_json())
     for minor, gpu in enumerate(document["gpus"]):
         gpu["minor"] = minor
     three = fleets.renumbered(gputopo.sample("h100-nvl-8"), range(3), keep_addresses=True)

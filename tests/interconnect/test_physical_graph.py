@@ -11,6 +11,7 @@ from gputopo.sources.samples import sample_names
 from tests.fixtures.outputs import H100, nccl_log, nccl_xml, nvbandwidth_log
 from tests.hosts import add_nic, gpu_folders
 from tests.machines import link_status, matrix
+from tests.shell import reading_of
 
 TYPES = {"gpu", "nvswitch", "pcie_switch", "host_bridge", "cpu", "nic", "unseen_gpu"}
 KINDS = {"NVLink", "xGMI", "C2C", "PCIe", "socket"}
@@ -71,8 +72,8 @@ def test_nccl_xml_and_logs():
         ("h100-sxm-8 link-down:3", 4, 3, 0),
     ],
 )
-def test_switches_are_told_apart_only_by_their_addresses(on, machine, switches, far_gpu, gb_per_s):
-    topo = on(machine).topology()
+def test_switches_are_told_apart_only_by_their_addresses(machine, switches, far_gpu, gb_per_s):
+    topo = reading_of(machine)
     assert (types(topo)["nvswitch"], flow(topo, 0, far_gpu)) == (switches, gb_per_s)
 
 
@@ -88,8 +89,8 @@ def test_an_unknown_rate_is_left_out():
 
 
 @pytest.mark.parametrize("fault", ["", "partner-sentinel", "partner-error", "nvml-missing"])
-def test_partners_that_the_job_was_not_given(on, fault):
-    topo = on(f"h100-nvl-pod-unpaired {fault}").topology()
+def test_partners_that_the_job_was_not_given(fault):
+    topo = reading_of(f"h100-nvl-pod-unpaired {fault}")
     links = only(topo, "NVLink").out_edges(["GPU0", "GPU1"], data="link_count")
     assert list(links) == [("GPU0", "UnseenGPU0", 12), ("GPU1", "UnseenGPU1", 12)]
 
@@ -107,15 +108,15 @@ def test_links_to_a_power_cpu_are_no_unseen_gpu():
         ("gb200-4 fabric-down", {"GPU0", "GPU1", "GPU2", "GPU3", "NVSwitch0"}),
     ],
 )
-def test_cabled_links_that_refuse_traffic(on, machine, unusable):
-    edges = on(machine).topology().physical_graph.edges(data="usable")
+def test_cabled_links_that_refuse_traffic(machine, unusable):
+    edges = reading_of(machine).physical_graph.edges(data="usable")
     assert {source for source, _, usable in edges if not usable} == unusable
 
 
 @pytest.mark.parametrize("machine", ["a100-sxm-8", "dgx1-v100", "gtx1080ti-4", "rtx4090-8"])
 @pytest.mark.parametrize("has_sysfs", [True, False])
-def test_the_pcie_tree_gives_back_the_drivers_levels(on, tmp_path, machine, has_sysfs):
-    topo = on(machine, **({} if has_sysfs else {"GPUTOPO_ROOT": str(tmp_path)})).topology()
+def test_the_pcie_tree_gives_back_the_drivers_levels(tmp_path, machine, has_sysfs):
+    topo = reading_of(machine, **({} if has_sysfs else {"GPUTOPO_ROOT": str(tmp_path)}))
     graph = only(topo, "PCIe", "socket")
     for a, b in combinations(topo.gpus, 2):
         wanted = topo.link(a, b).pcie_level

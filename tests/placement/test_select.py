@@ -12,6 +12,7 @@ import gputopo
 from gputopo.interconnect.rings import count_mesh_rings
 from gputopo.sources.samples import sample_names
 from tests.machines import bridged, found, indices, matrix
+from tests.shell import reading_of
 from tests.sources.test_corpus import NAMES
 
 PAIRS = gputopo.sample("h100-nvl-8")
@@ -169,18 +170,18 @@ def test_selection_and_expectation_count_the_same_rings():
     assert "3 rings" in gputopo.expect(topo, "allreduce", choice.gpus).basis
 
 
-def test_gpus_near_the_allowed_cpus_come_first(on):
-    choice = gputopo.select(on("h100-sxm-8 numa-remote").topology(), 2)
+def test_gpus_near_the_allowed_cpus_come_first():
+    choice = gputopo.select(reading_of("h100-sxm-8 numa-remote"), 2)
     assert set(indices(choice.gpus)) <= {4, 5, 6, 7}
-    assert "numa-remote" in gputopo.select(on("h100-sxm-8 numa-remote").topology(), 5).reason
+    assert "numa-remote" in gputopo.select(reading_of("h100-sxm-8 numa-remote"), 5).reason
 
 
-def test_a_nic_counts_only_for_a_job_on_several_hosts(on):
-    healthy = gputopo.select(on("dgx-h100").topology(), 8)
-    alone = on("dgx-h100 nic-down:0").topology()
+def test_a_nic_counts_only_for_a_job_on_several_hosts():
+    healthy = gputopo.select(reading_of("dgx-h100"), 8)
+    alone = reading_of("dgx-h100 nic-down:0")
     assert gputopo.select(alone, 8, require="full").score == healthy.score
     assert 0 not in indices(gputopo.select(alone, 7).gpus)
-    assert gputopo.select(on("dgx-h100 nic-down:0", SLURM_NNODES="2").topology(), 8).score < -200
+    assert gputopo.select(reading_of("dgx-h100 nic-down:0", SLURM_NNODES="2"), 8).score < -200
 
 
 @pytest.mark.parametrize(
@@ -213,8 +214,8 @@ def test_env():
 @pytest.mark.parametrize(
     ("fault", "said"), [("gpu-lost:0", "lost"), ("mig:0", "MIG"), ("link-down:0", "nvlink-down")]
 )
-def test_unusable_gpus_are_skipped_and_named(on, fault, said):
-    topo = on(f"h100-sxm-8 {fault}").topology()
+def test_unusable_gpus_are_skipped_and_named(fault, said):
+    topo = reading_of(f"h100-sxm-8 {fault}")
     choice = gputopo.select(topo, 7, available=range(8))
     assert indices(choice.gpus) == list(range(1, 8))
     assert "Skipped GPU0" in choice.reason
@@ -223,13 +224,13 @@ def test_unusable_gpus_are_skipped_and_named(on, fault, said):
         gputopo.select(topo, 8)
 
 
-def test_pair_that_check_would_fail_is_avoided(on):
-    assert chosen(on("h100-nvl-8 p2p-disabled:0-1").topology(), 2) == [2, 3]
+def test_pair_that_check_would_fail_is_avoided():
+    assert chosen(reading_of("h100-nvl-8 p2p-disabled:0-1"), 2) == [2, 3]
 
 
-def test_requirement_is_not_met_by_links_that_refuse_traffic(on):
+def test_requirement_is_not_met_by_links_that_refuse_traffic():
     with pytest.raises(gputopo.NoFitError):
-        gputopo.select(on("h100-nvl-8 p2p-disabled").topology(), 2, require="paired")
+        gputopo.select(reading_of("h100-nvl-8 p2p-disabled"), 2, require="paired")
 
 
 @pytest.mark.parametrize("size", [4, 24])

@@ -16,7 +16,7 @@ from gputopo.render.picture.shapes import ALLOCATED, FAULTY, UNALLOCATED
 from gputopo.sources.samples import sample_names
 from tests.awkward import NAME, awkward_snapshot, slow_link_snapshot
 from tests.machines import bridged, matrix
-from tests.shell import needs_simulated_cuda
+from tests.shell import needs_simulated_cuda, reading_of
 
 
 def written(shell, name, *arguments, stdin=None):
@@ -68,8 +68,8 @@ def test_diagram_marks_in_words_and_by_line_style():
         ("h100-sxm-8 gpu-lost:3", 0, "LOST"),
     ],
 )
-def test_diagram_marks_only_the_part_at_fault(on, machine, dashed_lines, word):
-    drawing = drawing_of(on(machine).topology())
+def test_diagram_marks_only_the_part_at_fault(machine, dashed_lines, word):
+    drawing = drawing_of(reading_of(machine))
     vertical = [line for line in drawing.lines if line.points[0][0] == line.points[1][0]]
     assert sum(line.style.stroke == FAULTY.stroke for line in vertical) == dashed_lines
     assert word in [label.text for label in drawing.labels]
@@ -149,7 +149,7 @@ def test_the_page_marks_the_link_of_a_slow_copy(shell):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["node.md", "node.html"])
 def test_host_and_uuids_are_left_out_unless_asked(on, name):
-    uuids = [gpu.uuid for gpu in on("titan-rtx-2").topology().gpus]
+    uuids = [gpu.uuid for gpu in reading_of("titan-rtx-2").gpus]
     visible = ",".join([*uuids, "rack7-node3"])
     shell = on("titan-rtx-2", SLURMD_NODENAME="rack7-node3", CUDA_VISIBLE_DEVICES=visible)
     for arguments, is_shown in (([], False), (["--identify"], True)):

@@ -24,7 +24,7 @@ void crash(int signal) {
 }
 
 void stay_hung() {
-    constexpr int naps_per_second = 20;
+    constexpr int naps_per_second = 200;
     static std::atomic<int> naps;
     if (++naps > 600 * naps_per_second) fail("nothing ended a hung process");
     usleep(1'000'000 / naps_per_second);
