@@ -6,10 +6,11 @@ BIN := .venv/bin
 demo: .venv/.base
 	@$(BIN)/python examples/demo.py
 
-# The tests start thousands of processes, which must not each compile the package again.
+# The tests start a thousand processes, which must not each compile the package again. Some tests
+# wait for a deadline, so even two cores have room for three workers.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q gputopo tests/sim
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(PYTEST_ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadgroup $(PYTEST_ARGS)
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

@@ -1,7 +1,7 @@
 """Runs the product as a user would: in a process of its own.
 
 Starting Python and importing the package take most of a command's time, so a fork of the test's own
-process stands in where that makes no difference. The driver is still read in a real child.
+process stands in where that makes no difference. A command still reads the driver in a real child.
 
 A test of a rule needs no command. It takes `reading_of` a simulated machine, and calls the library.
 """
@@ -40,6 +40,7 @@ _LOADED_ON_DEMAND = (
     "gputopo.fleet.judging.verdict",
     "gputopo.render.page",
     "gputopo.render.picture.png",
+    "gputopo.sources.nvml",
     "networkx",
     "prometheus_client",
     "rich.progress",
@@ -168,21 +169,23 @@ class Shell:
         assert outcome.status == 0, outcome.stderr
         return outcome
 
-    def topology(self, expression="gputopo.probe()"):
-        source = f"print({expression}.to_json())"
-        if not self._can_fork() or "timeout=None" in source:  # which loads NVML in the caller
+    def topology(self, expression="probe()"):
+        """In `expression`, `probe` saves the child in which `gputopo.probe` reads NVML."""
+        if not self._can_fork():
+            source = f"from gputopo import probe; print({expression}.to_json())"
             return gputopo.parse(self.python(source).stdout)
-        outcome = self._forked(lambda: exec(source, {"gputopo": gputopo}))
+        names = {"gputopo": gputopo, "probe": self._probe}
+        outcome = self._forked(lambda: print(eval(expression, names).to_json()))
         assert outcome.status == 0, outcome.stderr
         return gputopo.parse(outcome.stdout)
 
-    def _probed_without_a_child(self):
-        def probe():
-            # The loader has long read LD_LIBRARY_PATH, but it prefers a library that is loaded.
-            ctypes.CDLL(str(sim.run_folder(self.directory) / "lib/libnvidia-ml.so.1"))
-            print(gputopo.probe(timeout=None).to_json())
-
-        return gputopo.parse(self._forked(probe).stdout)
+    def _probe(self):
+        faults = self.env["GPU_SIMULATOR_FAULTS"]
+        if "nvml-" in faults:  # it is missing, crashes or hangs
+            return gputopo.probe(timeout=2 if "nvml-hang" in faults else 60)
+        # The loader has long read LD_LIBRARY_PATH, but it prefers a library that is loaded.
+        ctypes.CDLL(f"{self.env['GPU_SIMULATOR_RUN']}/lib/libnvidia-ml.so.1")
+        return gputopo.probe(timeout=None)
 
 
 def shell_on(machine_and_faults, directory, **variables):
@@ -193,15 +196,11 @@ def shell_on(machine_and_faults, directory, **variables):
 @cache
 def reading_of(machine_and_faults, measure=False, **variables):
     """What a probe of a simulated machine gives. With `measure`, three GPUs are measured."""
+    budget = 5 if "cuda-hang" in machine_and_faults else None
+    measured = f"gputopo.measure(topo := probe(), topo.gpus[:3], budget={budget})"
     with tempfile.TemporaryDirectory() as folder:
         shell = shell_on(machine_and_faults, Path(folder), **variables)
-        if not measure and "nvml-" not in machine_and_faults:
-            return shell._probed_without_a_child()
-        # Only a fault that never ends gets a deadline.
-        probe = f"gputopo.probe({'timeout=2' if 'nvml-hang' in machine_and_faults else ''})"
-        budget = 5 if "cuda-hang" in machine_and_faults else None
-        measured = f"gputopo.measure(topo := {probe}, topo.gpus[:3], budget={budget})"
-        return shell.topology(measured if measure else probe)
+        return shell.topology(measured if measure else "probe()")
 
 
 @cache
@@ -211,3 +210,4 @@ def _warm_up():
         import_module(module)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
         gputopo.cli.app(["check", "--sample", "h100-nvl-8"])
+    gc.freeze()  # or every full collection would walk all the modules and the collected tests

@@ -25,6 +25,8 @@ def worker_environment(job: Job) -> Iterator[dict[str, str]]:
     unset = (*_DEADLOCK_BEHIND_A_GATE, *_OF_ANOTHER_JOB)
     env = {name: value for name, value in os.environ.items() if name not in unset}
     env |= _for_the_runtime(job) | _for_nccl(job)
+    # Importing numpy would start a spinning thread for each CPU, and the worker uses none of them.
+    env["OPENBLAS_NUM_THREADS"] = "1"
     with ExitStack() as cleanup:
         # CuPy fails at import if it cannot create its cache.
         if not _is_writable(env.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache"):

@@ -1,6 +1,7 @@
 """The child process in which all CUDA work happens."""
 
 import ctypes
+import gc
 from contextlib import suppress
 from importlib import metadata
 
@@ -11,12 +12,15 @@ _NVRTC_WHEELS = {"cupy-cuda12x": "nvidia-cuda-nvrtc-cu12", "cupy-cuda13x": "nvid
 
 
 def _work(job: Job, send: child.Send) -> None:
+    gc.disable()  # importing CuPy makes many objects and no garbage
     try:
         _load_wheel_libraries()
         from gputopo.bandwidth.engine.session import Session
     except Exception as error:  # a broken CuPy raises more than ImportError
         send(MissingLibrary(library="CuPy", detail=first_line(error)))
     else:
+        gc.freeze()
+        gc.enable()
         Session(job, send).run()
 
 

@@ -17,7 +17,7 @@ from tests.shell import needs_simulated_cuda
 
 pytestmark = needs_simulated_cuda
 
-MEASURED = "gputopo.measure(gputopo.probe(), {})"
+MEASURED = "gputopo.measure(probe(), {})"
 
 
 def simulated_rate(machine, measurement):

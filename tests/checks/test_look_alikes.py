@@ -226,12 +226,12 @@ def test_a_live_machine(machine, result):
     ],
 )
 def test_host_copies(on, machine, result):
-    assert judged(on(machine).topology("gputopo.measure(gputopo.probe(), '0,1', 'h2d')")) == result
+    assert judged(on(machine).topology("gputopo.measure(probe(), '0,1', 'h2d')")) == result
 
 
 @needs_simulated_cuda
 def test_a_hidden_uplink_does_not_excuse_one_slow_gpu(on):
-    topo = on("h100-sxm-8 vm").topology("gputopo.measure(gputopo.probe(), '0,1', 'h2d')")
+    topo = on("h100-sxm-8 vm").topology("gputopo.measure(probe(), '0,1', 'h2d')")
     assert judged(fleets.slowed(topo, 0.26, gpu=1)) == "fail bandwidth-low error"
     assert judged(fleets.slowed(topo, 0.26)) == "pass bandwidth-low warning"
     assert judged(fleets.slowed(topo, 0.1)) == "fail bandwidth-low error"

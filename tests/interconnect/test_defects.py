@@ -133,7 +133,7 @@ def test_a_narrow_server_slot(on, machine, host):
 @needs_simulated_cuda
 def test_select_knows_of_broken_nvls(on):
     shell = on("h100-sxm-8 nvls-broken")
-    topo = shell.topology("gputopo.measure(gputopo.probe(), tests=['allreduce'], size='1M')")
+    topo = shell.topology("gputopo.measure(probe(), tests=['allreduce'], size='1M')")
     assert errors(gputopo.check(topo)) == [("nvls-broken", list(range(8)))]
     with pytest.raises(gputopo.NoFitError, match="nvls-broken"):
         gputopo.select(topo, 8)

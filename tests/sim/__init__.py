@@ -18,7 +18,7 @@ from .description import MACHINES, machine
 from .errors import SimulatorError
 from .faults import FAULTS
 from .hardware import Machine
-from .launch import environment, run_folder
+from .launch import environment
 
 __all__ = [
     "FAULTS",
@@ -28,6 +28,5 @@ __all__ = [
     "Usage",
     "environment",
     "machine",
-    "run_folder",
     "usage",
 ]
