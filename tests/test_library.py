@@ -10,6 +10,7 @@ import gputopo
 from gputopo import errors
 from gputopo.placement import choice
 from tests import fleets
+from tests.hosts import write
 
 
 def test_every_error_is_exported():
@@ -68,10 +69,22 @@ def test_a_line_for_docker(shell):
     assert (words[:2], words[-3:]) == (["docker", "run"], ["-v", "/data:/data", "image"])
 
 
-def test_a_line_for_accelerate(shell):
+def test_a_line_for_accelerate(shell, tmp_path):
+    shell.env["HF_HOME"] = str(tmp_path)
     line = " ".join(launch_line(shell, "accelerate", "train.py"))
     assert line.endswith("--num_processes 2 --gpu_ids all --multi_gpu train.py")
     assert "--multi_gpu" not in launch_line(shell, "accelerate", "--use_fsdp", "train.py")
+    assert "--multi_gpu" in launch_line(shell, "accelerate", "train.py", "--config_file", "own")
+
+
+@pytest.mark.parametrize(
+    ("saved", "is_plain"),
+    [("distributed_type: FSDP", False), ("distributed_type: 'NO'", True), ("[", True), ("", True)],
+)
+def test_accelerate_keeps_the_mode_that_the_user_has_saved(shell, tmp_path, saved, is_plain):
+    write(tmp_path, {"accelerate/default_config.yaml": saved})
+    shell.env["HF_HOME"] = str(tmp_path)
+    assert ("--multi_gpu" in launch_line(shell, "accelerate", "train.py")) == is_plain
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import re
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from gputopo.errors import UsageError
@@ -23,6 +23,7 @@ from gputopo.reading.base import StrEnum
 from gputopo.workload.transformer import Transformer, read_transformer
 
 _MPI_LOCAL_RANK = "${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$PMI_RANK}}"
+_ACCELERATE_MODE = re.compile(r"--(use.(fsdp|deepspeed|megatron)|config.file)")
 
 
 class Launcher(StrEnum):
@@ -100,11 +101,31 @@ def _docker(reading: Reading, choice: Choice, variables: dict[str, str]) -> list
 
 
 def _accelerate(count: int, arguments: Sequence[str]) -> list[str]:
-    """`--gpu_ids` keeps a saved configuration from choosing other GPUs."""
+    """`--gpu_ids` keeps a saved configuration from choosing other GPUs.
+
+    `--multi_gpu` would replace FSDP, DeepSpeed or Megatron with plain data parallelism.
+    """
     words = ["accelerate", "launch", "--num_machines", "1", "--num_processes", str(count)]
-    has_own_mode = any(re.match(r"--(use.(fsdp|deepspeed)|config.file)", w) for w in arguments)
+    has_options = bool(arguments) and arguments[0].startswith("-")
+    options = takewhile(lambda word: not word.endswith(".py"), arguments) if has_options else ()
+    has_own_mode = any(map(_ACCELERATE_MODE.match, options)) or _has_a_saved_accelerate_mode()
     mode = ["--multi_gpu"] if count > 1 and not has_own_mode else []
     return [*words, "--gpu_ids", "all", *mode]
+
+
+def _has_a_saved_accelerate_mode() -> bool:
+    import yaml
+
+    saved = _hugging_face_home() / "accelerate/default_config.yaml"
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        mode = yaml.safe_load(saved.read_bytes())["distributed_type"]
+        return mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+    return False
+
+
+def _hugging_face_home() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("HF_HOME") or f"{user_cache}/huggingface").expanduser()
 
 
 def _slurm_node(host: str) -> str:
@@ -162,9 +183,7 @@ def _usable_size(tp: int, is_open: bool, arguments: Sequence[str]) -> int:
 
 def _model_named(name: str) -> Transformer | None:
     """From its folder, or from Hugging Face's cache."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
-    hub = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub")
+    hub = Path(os.environ.get("HF_HUB_CACHE") or _hugging_face_home() / "hub")
     cached = hub / f"models--{name.replace('/', '--')}"
     with suppress(UsageError, OSError, ValueError):
         if name and Path(name).is_dir():

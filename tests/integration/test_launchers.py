@@ -2,13 +2,16 @@
 
 import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.hosts import write
 from tests.integration.slurm_cluster import SlurmCluster
 from tests.shell import REPOSITORY
 
-LAUNCHERS = REPOSITORY / "build/launchers/bin"  # PyTorch, Ray and Open MPI
+LAUNCHERS = REPOSITORY / "build/launchers/bin"  # PyTorch, Accelerate, Ray and Open MPI
 WORKER = """
 import json, os, pathlib, sys
 rank = int(os.environ["LOCAL_RANK"])
@@ -80,6 +83,56 @@ def test_srun(node, servers, inside):
 def test_bind_alone_places_the_ranks(node, launcher):
     ranks = reports(with_launchers(node), "sh", "-c", f"{launcher} worker.py")
     assert [(gpu, cpus) for gpu, _, cpus, _ in ranks] == [(2, [1]), (3, [0])]
+
+
+@pytest.mark.parametrize(
+    ("saved", "uses_fsdp"),
+    [
+        (None, None),
+        ("distributed_type: 'NO'\ngpu_ids: '0'", None),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\ngpu_ids: 0,1", "true"),
+    ],
+    ids=["no configuration", "one for a single GPU", "one for FSDP"],
+)
+def test_accelerate(node, tmp_path, saved, uses_fsdp):
+    node.env["HF_HOME"] = str(tmp_path)
+    if saved:
+        usual = "compute_environment: LOCAL_MACHINE\nnum_processes: 1"
+        write(tmp_path, {"accelerate/default_config.yaml": f"{usual}\n{saved}"})
+    check = f"assert os.environ.get('ACCELERATE_USE_FSDP') == {uses_fsdp!r}"
+    write(tmp_path, {"worker.py": WORKER + check})
+    script = f'line=$({SELECT} accelerate -- worker.py "$ARGUMENT") && eval "$line"'
+    ranks = reports(with_launchers(node), "sh", "-c", script)
+    assert [(gpu, words) for gpu, *_, words in ranks] == [(2, [ARGUMENT]), (3, [ARGUMENT])]
+
+
+class DockerEngine(BaseHTTPRequestHandler):
+    """Stands in for the engine. It keeps the container that is asked for, and refuses it."""
+
+    def do_HEAD(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        self.server.container = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_error(400)
+
+
+def test_what_the_docker_client_asks_its_engine_for(node):
+    with HTTPServer(("127.0.0.1", 0), DockerEngine) as engine:
+        threading.Thread(target=engine.serve_forever).start()
+        node.env["DOCKER_HOST"] = f"tcp://127.0.0.1:{engine.server_port}"
+        script = f'line=$({SELECT} docker -- -v /a:/b image echo "$ARGUMENT") && eval "$line"'
+        try:
+            node.run("sh", "-c", script)
+        finally:
+            engine.shutdown()
+    uuids = [gpu.uuid for gpu in node.topology().gpus[2:]]
+    container, host = engine.container, engine.container["HostConfig"]
+    assert (container["Image"], container["Cmd"]) == ("image", ["echo", ARGUMENT])
+    assert f"CUDA_VISIBLE_DEVICES={','.join(uuids)}" in container["Env"]
+    assert [request["DeviceIDs"] for request in host["DeviceRequests"]] == [uuids]
+    assert (host["CpusetCpus"], host["ShmSize"], host["Binds"]) == ("0-1", 8 << 30, ["/a:/b"])
 
 
 def test_ray_example(on, servers):
