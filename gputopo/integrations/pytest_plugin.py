@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -164,7 +164,7 @@ def module_gpu_group(request: pytest.FixtureRequest) -> Iterator[tuple[Gpu, ...]
     module = request.node
     with ExitStack() as undo:
         choose = _chooser(module, module, getattr(request, "param", None))
-        module.stash[_GROUP] = _hold(module.config, choose, undo)
+        module.stash[_GROUP] = _hold(module, choose, undo)
         yield module.stash[_GROUP]
         del module.stash[_GROUP]
 
@@ -191,7 +191,7 @@ def _take_group(item: pytest.Item, parameter: object = None) -> None:
         if _is_worker(item.config):  # two modules could each wait for the other's GPUs
             pytest.fail(_OUTSIDE_THE_MODULE, pytrace=False)
     item.stash[_HELD] = ExitStack()
-    _give(item, _hold(item.config, choose, item.stash[_HELD]))
+    _give(item, _hold(item, choose, item.stash[_HELD]))
 
 
 def _chooser(item: Node, marked: Node, parameter: object = None) -> Chooser:
@@ -272,16 +272,16 @@ def _is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput") and sys.platform == "linux"
 
 
-def _hold(config: pytest.Config, choose: Chooser, undo: ExitStack) -> tuple[Gpu, ...]:
+def _hold(item: Node, choose: Chooser, undo: ExitStack) -> tuple[Gpu, ...]:
     """Under xdist, waits until no other worker is using the GPUs that are needed."""
-    if not _is_worker(config):
-        return choose(None)
+    __tracebackhide__ = True
+    if not _is_worker(item.config):
+        return _choose_now(item, choose, {})
     from gputopo.placement.holds import hold
 
-    gpus = _topology(config).allocated
     while True:
         try:
-            held = hold(gpus, lambda taken: choose([gpu for gpu in gpus if gpu.index not in taken]))
+            held = hold(_topology(item.config).allocated, partial(_choose_now, item, choose))
         except gputopo.NoFitError:
             time.sleep(_POLL_SECONDS)
         else:
@@ -291,6 +291,33 @@ def _hold(config: pytest.Config, choose: Chooser, undo: ExitStack) -> tuple[Gpu,
     for name, value in held.variables().items():
         patch.setenv(name, value)
     return held.gpus
+
+
+def _choose_now(item: Node, choose: Chooser, held: Mapping[int, str]) -> tuple[Gpu, ...]:
+    """It raises NoFitError only if waiting for the GPUs that are `held` may help."""
+    __tracebackhide__ = True
+    from gputopo.prose import listed
+
+    free = [gpu for gpu in _topology(item.config).allocated if gpu.index not in held]
+    group = choose(free if held else None)
+    if not any(map(_is_closed, group)):
+        return group
+    # The process that had them at the first probe may have ended.
+    now = gputopo.probe(timeout=_SECOND_PROBE_SECONDS)
+    opened = {gpu.uuid for gpu in now.gpus if not _is_closed(gpu)}
+    closed = [gpu for gpu in free if _is_closed(gpu) and gpu.uuid not in opened]
+    try:
+        return choose([gpu for gpu in free if gpu not in closed])
+    except gputopo.NoFitError:
+        if held:
+            raise
+    why = "taken by another process in exclusive mode, or closed to compute work"
+    return _cannot_run(item, f"Too few GPUs are free. {listed(closed)}: {why}.")
+
+
+def _is_closed(gpu: Gpu) -> bool:
+    """A GPU in exclusive mode stays open to the process that has it."""
+    return bool(gpu.refuses_contexts) and gpu.own_memory_bytes is None
 
 
 def _stated(

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 import gputopo
+from tests import sim
 from tests.machines import matrix
 from tests.shell import REPOSITORY, needs_simulated_cuda, reading_of
 
@@ -226,6 +227,26 @@ def test_a_worker_avoids_a_taken_gpu_and_can_run_a_job_on_its_own(run):
             subprocess.run(["gputopo", "run", "2", "--available", "1,3", "--", "true"], check=True)
     """
     run("a100-pcie-4 exclusive:0", suite, "-n", "1").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]])
+def test_no_test_starts_on_a_gpu_that_another_process_has_to_itself(run, workers):
+    result = run("titan-rtx-2 exclusive:0", SUITE, *workers)
+    result.assert_outcomes(passed=1, skipped=2)
+    result.stdout.fnmatch_lines(["*GPU0: taken by another process in exclusive mode*"])
+
+
+def test_a_gpu_is_used_once_the_other_process_has_let_it_go(run, tmp_path):
+    sim.environment("titan-rtx-2", ["exclusive-idle"], tmp_path / "later")
+    suite = """
+        import shutil
+        def test_meanwhile(gpu_topology):
+            assert gpu_topology.gpus[0].refuses_contexts
+            shutil.copy("later/simulator/facts", "simulator/facts")
+        def test_both(gpu_group):
+            assert len(gpu_group) == 2
+    """
+    run("titan-rtx-2 exclusive:0", suite).assert_outcomes(passed=2)
 
 
 def test_the_marker_takes_a_least_memory(run):
