@@ -105,6 +105,8 @@ def _reasons(pool: Pool, members: Members, pairing: Pairing) -> Iterator[str]:
         farthest = next((f" ({level})" for level in reversed(PCIE_LEVELS) if level in levels), "")
         if pairing == Pairing.NONE:
             yield f"No {link} joins them, so traffic uses PCIe{farthest}."
+        elif len(islands) > len(pool.machine.islands(gpus)):
+            yield f"Some {link} cables between them cannot be used, so PCIe{farthest} stands in."
         else:
             groups = listed("+".join(str(gpu.index) for gpu in pool.named(i)) for i in islands)
             yield f"They form the islands {groups}, with PCIe between them{farthest}."

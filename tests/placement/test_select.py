@@ -319,3 +319,9 @@ def test_a_logged_error_without_its_gpu_is_mentioned():
     assert -200 <= choice.score < -100
     with pytest.raises(gputopo.NoFitError, match="xid-error"):
         gputopo.select(topo, 2)
+
+
+def test_the_reason_agrees_with_the_pairing_where_cables_cannot_be_used():
+    choice = gputopo.select(reading_of("h100-nvl-pod-paired p2p-disabled"), 2)
+    assert choice.pairing == "full"
+    assert choice.reason.startswith("Some NVLink cables between them cannot be used, so PCIe")
