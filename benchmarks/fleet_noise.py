@@ -13,7 +13,7 @@ from itertools import product
 import numpy as np
 
 from gputopo.differences.shape import Shape, shape_of
-from gputopo.differences.speeds import Path, speeds_of
+from gputopo.differences.speeds import MeasuredPath, speeds_of
 from gputopo.fleet.judging.slowness import Slowness
 from tests.fleets import measured
 
@@ -27,7 +27,7 @@ NOISES = {
 
 
 @cache
-def typical(machine: str) -> tuple[Shape, dict[Path, float]]:
+def typical(machine: str) -> tuple[Shape, dict[MeasuredPath, float]]:
     shape = shape_of(measured(machine))
     return shape, speeds_of(measured(machine), shape)
 

@@ -17,12 +17,12 @@ MACHINE, SIZE = "h100-sxm-8", 256 * 2**20
 def time_both_ways() -> None:
     from gputopo.bandwidth.engine.bench import PeerAccess
     from gputopo.bandwidth.engine.copies import Transfer
-    from gputopo.bandwidth.engine.device import Device
+    from gputopo.bandwidth.engine.device import CudaDevice
     from gputopo.bandwidth.engine.timer import Timer
     from gputopo.bandwidth.protocol import Target
     from gputopo.reading.measurement import Method
 
-    a, b = (Device(Target(index=n, uuid=""), n, SIZE) for n in (0, 1))
+    a, b = (CudaDevice(Target(index=n, uuid=""), n, SIZE) for n in (0, 1))
     PeerAccess().enable(a, b)
     lane, timer = Transfer(a, b, a, a.stream, Method.ENGINE, SIZE).lane, Timer()
     spans = (timer.time([lane], 4, gated)[0] for gated in (True, False))

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from functools import cache
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import gputopo
 from gputopo.hardware.speeds import Speeds
 from gputopo.interconnect.expected import Expectation, along
-from gputopo.interconnect.paths import Path, path_of
+from gputopo.interconnect.paths import CollectivePath, path_of
 from gputopo.reading.measurement import COPY_TESTS, Test
 from gputopo.reading.network import parse_network
 from tests import published
@@ -28,7 +28,7 @@ class Point(NamedTuple):
     test: Test
     size: int | None
     gb_per_s: float
-    path: Path | None = None  # of a collective
+    path: CollectivePath | None = None  # of a collective
     copy: Expectation | None = None
     hosts: int = 1
     is_fault: bool = False
@@ -45,18 +45,18 @@ class Point(NamedTuple):
         return along(self.path, self.size, constants) if self.path else self.copy
 
 
-def corpus() -> FilePath:
+def corpus() -> Path:
     if "GPUTOPO_CORPUS" not in os.environ:
         sys.exit("Set GPUTOPO_CORPUS to the folder that holds points.csv and measured.csv.")
-    return FilePath(os.environ["GPUTOPO_CORPUS"])
+    return Path(os.environ["GPUTOPO_CORPUS"])
 
 
-def curve_points(folder: FilePath) -> list[Point]:
+def curve_points(folder: Path) -> list[Point]:
     with (folder / "points.csv").open(newline="") as file:
         return [_point(row) for row in csv.DictReader(file)]
 
 
-def other_points(folder: FilePath) -> list[Point]:
+def other_points(folder: Path) -> list[Point]:
     """Healthy results that are not in points.csv. They are fitted to, and never scored."""
     points = []
     for row, value, *_ in published.comparisons(folder):

@@ -1,7 +1,9 @@
 """The package as it is imported and installed."""
 
+import ast
 import shutil
 import sys
+from collections import Counter
 
 import networkx as nx
 import pytest
@@ -60,3 +62,10 @@ def test_no_modules_import_each_other_in_a_circle():
     imports = pytest.importorskip("grimp").build_graph("gputopo", cache_dir=None)
     graph = nx.DiGraph({m: imports.find_modules_directly_imported_by(m) for m in imports.modules})
     assert [group for group in nx.strongly_connected_components(graph) if len(group) > 1] == []
+
+
+def test_no_two_classes_have_one_name():
+    trees = (ast.parse(path.read_text()) for path in (REPOSITORY / "gputopo").rglob("*.py"))
+    classes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in names.items() if count > 1] == []

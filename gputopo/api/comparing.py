@@ -18,7 +18,7 @@ from gputopo.workload.job import Candidate
 from gputopo.workload.question import Prices, Question, read_prices, read_question
 from gputopo.workload.transformer import Config
 
-Machine = str | os.PathLike[str] | Topology
+MachineRef = str | os.PathLike[str] | Topology
 
 _MOST_MACHINES = 32
 _FILE_NAME = re.compile(r"^\S*[/\\]|\.(?!metal$)[a-z]{2,5}$", re.IGNORECASE)
@@ -52,7 +52,7 @@ class Comparison(Record, frozen=True, kw_only=True):
 
 
 def compare(
-    machines: Machine | Iterable[Machine],
+    machines: MachineRef | Iterable[MachineRef],
     *,
     model: str | None = None,
     llm: Config | None = None,
@@ -86,7 +86,7 @@ def answer(candidates: Sequence[Candidate], question: Question) -> Comparison:
 
 
 def candidates_of(
-    machines: Machine | Iterable[Machine], model: str | None, price: Prices | None
+    machines: MachineRef | Iterable[MachineRef], model: str | None, price: Prices | None
 ) -> list[Candidate]:
     is_many = isinstance(machines, Iterable) and not isinstance(machines, str)
     named = list(machines) if is_many else [machines]  # type: ignore[arg-type]

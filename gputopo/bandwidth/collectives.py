@@ -10,7 +10,7 @@ _FLOAT32, _SUM = 7, 0  # ncclFloat32 and ncclSum
 _ROOT = 0
 
 
-class Rank(NamedTuple):
+class RankBuffers(NamedTuple):
     """One GPU's part in one operation."""
 
     communicator: Any
@@ -34,36 +34,36 @@ class Chunk(NamedTuple):
 
 
 class CollectiveSpec(NamedTuple):
-    queue: Callable[[Rank], None]
+    queue: Callable[[RankBuffers], None]
     output: Callable[[int, int], list[Chunk]]  # for a rank's number, and the count of ranks
     is_split: bool = False  # into a chunk for each rank
     size_count: int = 1  # in a run that is neither full nor a sweep
 
 
-def _all_reduce(r: Rank) -> None:
+def _all_reduce(r: RankBuffers) -> None:
     r.communicator.allReduce(r.source, r.target, r.floats, _FLOAT32, _SUM, r.stream)
 
 
-def _all_gather(r: Rank) -> None:
+def _all_gather(r: RankBuffers) -> None:
     r.communicator.allGather(r.source, r.target, r.floats, _FLOAT32, r.stream)
 
 
-def _reduce_scatter(r: Rank) -> None:
+def _reduce_scatter(r: RankBuffers) -> None:
     r.communicator.reduceScatter(r.source, r.target, r.floats, _FLOAT32, _SUM, r.stream)
 
 
-def _broadcast(r: Rank) -> None:
+def _broadcast(r: RankBuffers) -> None:
     r.communicator.broadcast(r.source, r.target, r.floats, _FLOAT32, _ROOT, r.stream)
 
 
-def _all_to_all(r: Rank) -> None:
+def _all_to_all(r: RankBuffers) -> None:
     for peer in range(r.total):
         offset = peer * r.chunk_bytes
         r.communicator.send(r.source + offset, r.floats, _FLOAT32, peer, r.stream)
         r.communicator.recv(r.target + offset, r.floats, _FLOAT32, peer, r.stream)
 
 
-def _send_to_the_next(r: Rank) -> None:
+def _send_to_the_next(r: RankBuffers) -> None:
     r.communicator.send(r.source, r.floats, _FLOAT32, (r.number + 1) % r.total, r.stream)
     r.communicator.recv(r.target, r.floats, _FLOAT32, (r.number - 1) % r.total, r.stream)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gputopo.bandwidth.protocol import Job
+from gputopo.bandwidth.protocol import WorkerJob
 
 _DEADLOCK_BEHIND_A_GATE = (
     "CUDA_LAUNCH_BLOCKING",
@@ -21,7 +21,7 @@ _OF_ANOTHER_JOB = ("NCCL_COMM_ID", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
 
 @contextmanager
-def worker_environment(job: Job) -> Iterator[dict[str, str]]:
+def worker_environment(job: WorkerJob) -> Iterator[dict[str, str]]:
     unset = (*_DEADLOCK_BEHIND_A_GATE, *_OF_ANOTHER_JOB)
     env = {name: value for name, value in os.environ.items() if name not in unset}
     env |= _for_the_runtime(job) | _for_nccl(job)
@@ -37,7 +37,7 @@ def worker_environment(job: Job) -> Iterator[dict[str, str]]:
         yield env
 
 
-def _for_the_runtime(job: Job) -> dict[str, str]:
+def _for_the_runtime(job: WorkerJob) -> dict[str, str]:
     if job.targets[0].rocr_ordinal is None:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(target.uuid for target in job.targets),
@@ -52,7 +52,7 @@ def _for_the_runtime(job: Job) -> dict[str, str]:
     }
 
 
-def _for_nccl(job: Job) -> dict[str, str]:
+def _for_nccl(job: WorkerJob) -> dict[str, str]:
     env: dict[str, str] = {}
     if "NCCL_DEBUG_FILE" not in os.environ:  # or the user wants a log of their own
         # A fallback from NVLS is only a notice. An NCCL that knows none of the subsystems would

@@ -43,7 +43,7 @@ class Task(Record, frozen=True, kw_only=True):
     low: float | None = None  # the GB/s near which it is timed again
 
 
-class Job(Record, frozen=True, kw_only=True):
+class WorkerJob(Record, frozen=True, kw_only=True):
     targets: tuple[Target, ...]
     batches: tuple[tuple[Task, ...], ...]  # the tasks of a batch run at the same time
     rank_range: RankRange | None = None  # only for an all-reduce that spans hosts
@@ -99,6 +99,6 @@ def first_line(error: Exception) -> str:
     return next(filter(None, lines), type(error).__name__)[:300]
 
 
-Message = (
+WorkerMessage = (
     Preparing | Transferring | Finished | Unusable | MissingLibrary | UnknownArchitecture | UniqueId
 )

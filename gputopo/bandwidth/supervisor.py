@@ -1,12 +1,9 @@
 """Runs cells in workers under deadlines. A hang or a crash costs only the cell it happened in.
 
-Each step has a deadline.
-
-- Starting CUDA or NCCL, or setting up a GPU: 180 s; The status is `error`, and the verdict is
-  unknown.
-- A copy: 10 s, plus the time that all its repeats would take at 0.15 GB/s. That is about 21 s in
-  all at 256 MiB.; The status is `timeout`, and the finding is `p2p-hang`.
-- A collective: 180 s, plus the time that all its repeats would take at 0.15 GB/s; The same.
+Each step has a deadline. Starting CUDA or NCCL, or setting up a GPU, may take 180 s; after that its
+status is `error`, and the verdict is unknown. A copy gets 10 s and a collective 180 s, plus the
+time that all its repeats would take at 0.15 GB/s. That is about 21 s for a copy of 256 MiB. One
+that misses its deadline has the status `timeout`, and gives `p2p-hang`.
 
 Transfers over a path that has just hung are skipped, and after four hangs all the rest are. So are
 the transfers of a GPU that has given CUDA errors on three paths, and the collectives of a set on
@@ -41,8 +38,6 @@ from gputopo.bandwidth.environment import worker_environment
 from gputopo.bandwidth.install_hint import install_command, nccl_command, nvrtc_advice
 from gputopo.bandwidth.plan import result_of
 from gputopo.bandwidth.protocol import (
-    Job,
-    Message,
     MissingLibrary,
     Preparing,
     RankRange,
@@ -51,6 +46,8 @@ from gputopo.bandwidth.protocol import (
     UniqueId,
     UnknownArchitecture,
     Unusable,
+    WorkerJob,
+    WorkerMessage,
 )
 from gputopo.child import Child, ChildDiedError, ChildStartError, ChildTimeoutError
 from gputopo.errors import MeasureUnavailableError
@@ -112,14 +109,14 @@ class Supervisor:
         try:
             with (
                 worker_environment(job) as env,
-                Child("gputopo.bandwidth.worker", job, Message, env) as worker,
+                Child("gputopo.bandwidth.worker", job, WorkerMessage, env) as worker,
             ):
                 for result in self._follow(worker, job):
                     yield _with_nccl_warnings(result, worker)
         except ChildStartError as error:
             yield from self._give_up(f"the measuring process {error}", status=Status.ERROR)
 
-    def _job(self) -> Job:
+    def _job(self) -> WorkerJob:
         batches: list[list[Task]] = []
         tasks = {cell: Task(cell=cell, low=self._low_of(cell)) for cell in set(self.pending)}
         for cell in self.pending:
@@ -127,7 +124,7 @@ class Supervisor:
                 batches.append([])
             batches[-1].append(tasks[cell])
         needed = {index for cell in self.pending for index in cell.gpus}
-        return Job(
+        return WorkerJob(
             targets=tuple(target for target in self._gpus.targets() if target.index in needed),
             batches=tuple(map(tuple, batches)),
             rank_range=self._other_hosts.rank_range if self._other_hosts else None,
@@ -138,7 +135,7 @@ class Supervisor:
         is_alike = (a.test, a.method) == (b.test, b.method) and set(a.gpus).isdisjoint(b.gpus)
         return self._may_batch and is_alike and all(map(self._gpus.has_links_to_itself, (a, b)))
 
-    def _follow(self, worker: Child, job: Job) -> Iterator[Measurement]:
+    def _follow(self, worker: Child, job: WorkerJob) -> Iterator[Measurement]:
         """Ends when the worker has finished, or is of no more use."""
         step: Preparing | Transferring = Preparing(step="loading CuPy")
         sizes = deque(map(len, job.batches))

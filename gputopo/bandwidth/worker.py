@@ -6,12 +6,12 @@ from contextlib import suppress
 from importlib import metadata
 
 from gputopo import child
-from gputopo.bandwidth.protocol import Job, MissingLibrary, first_line
+from gputopo.bandwidth.protocol import MissingLibrary, WorkerJob, first_line
 
 _NVRTC_WHEELS = {"cupy-cuda12x": "nvidia-cuda-nvrtc-cu12", "cupy-cuda13x": "nvidia-cuda-nvrtc"}
 
 
-def _work(job: Job, send: child.Send) -> None:
+def _work(job: WorkerJob, send: child.Send) -> None:
     gc.disable()  # importing CuPy makes many objects and no garbage
     try:
         _load_wheel_libraries()
@@ -35,4 +35,4 @@ def _load_wheel_libraries() -> None:
 
 
 if __name__ == "__main__":
-    child.serve(Job, _work)
+    child.serve(WorkerJob, _work)

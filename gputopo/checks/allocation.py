@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gputopo.checks.rule import Note, Outcomes, Request, rule
+from gputopo.checks.rule import CheckRequest, Note, Outcomes, rule
 from gputopo.defects import Actor, Effect, Fault, Kind, Ticket, Undecided
 from gputopo.interconnect.islands import Requirement
 from gputopo.placement.occupancy import Need, unavailable
@@ -28,7 +28,7 @@ _MEANINGS = {
         ),
     )
 )
-def requirement_unmet(request: Request) -> Outcomes:
+def requirement_unmet(request: CheckRequest) -> Outcomes:
     """The set is not what `--require` or `--count` asked for.
 
     Where the input cannot show whether a requirement is met, the verdict is unknown instead.
@@ -79,7 +79,7 @@ def requirement_unmet(request: Request) -> Outcomes:
         "The variable that selects the GPUs has a bad entry.",
     )
 )
-def visible_devices_invalid(request: Request) -> Outcomes:
+def visible_devices_invalid(request: CheckRequest) -> Outcomes:
     """`CUDA_VISIBLE_DEVICES`, or ROCm's like, has an unknown or repeated entry.
 
     CUDA silently stops at an unknown entry, and a repeated one hides every GPU.
@@ -97,7 +97,7 @@ def visible_devices_invalid(request: Request) -> Outcomes:
         )
 
 
-def occupied_gpus(request: Request) -> Outcomes:
+def occupied_gpus(request: CheckRequest) -> Outcomes:
     """A sound GPU may still be of no use to a new job."""
     by_reason = defaultdict(list)
     for index, why in unavailable(request.gpus, Need(is_live=True)).items():

@@ -16,7 +16,7 @@ It then looks like a node that has lost the others, so take snapshots outside co
 
 from collections.abc import Iterable, Sequence
 
-from gputopo.checks.rule import NotTested, Outcomes, Request, rule, with_headline
+from gputopo.checks.rule import CheckRequest, NotTested, Outcomes, rule, with_headline
 from gputopo.defects import (
     OTHER_NODE,
     Actor,
@@ -64,7 +64,7 @@ _REMEDY = "Drain the node. If the change is intended, take a new baseline."
         ),
     )
 )
-def baseline_mismatch(request: Request) -> Outcomes:
+def baseline_mismatch(request: CheckRequest) -> Outcomes:
     """The machine's shape differs from that of the `--baseline` snapshot, or it is slower.
 
     Shape is the number of GPUs, their links, their PCIe links and paths, peer access, and the NICs
@@ -81,7 +81,7 @@ def baseline_mismatch(request: Request) -> Outcomes:
             yield with_headline(outcome, "Cannot tell whether this machine matches the baseline.")
 
 
-def _against(request: Request, baseline: Interconnect) -> Outcomes:
+def _against(request: CheckRequest, baseline: Interconnect) -> Outcomes:
     golden, shape = shape_of(baseline.reading), shape_of(request.reading)
     if not golden.gpus:
         yield Undecided("The baseline has no GPU. Take one on a healthy machine.", _SNAPSHOT)
@@ -103,7 +103,7 @@ def _against(request: Request, baseline: Interconnect) -> Outcomes:
         yield from _speed_outcomes(request, baseline.reading, golden, shape, comparison)
 
 
-def links_lost_since_baseline(request: Request) -> list[Defect]:
+def links_lost_since_baseline(request: CheckRequest) -> list[Defect]:
     machine = request.machine
     if request.baseline is None or not machine.awaiting_fabric.isdisjoint(request.indices):
         return []
@@ -126,7 +126,7 @@ def _own_faults(baseline: Interconnect) -> list[str]:
     return list(dict.fromkeys(codes))
 
 
-def _shape_outcomes(request: Request, comparison: MachineDiff) -> Outcomes:
+def _shape_outcomes(request: CheckRequest, comparison: MachineDiff) -> Outcomes:
     if not comparison.is_settled:
         yield Undecided("The wiring is too intricate to match with the baseline's. See `diff`.")
         return
@@ -163,7 +163,7 @@ def _shape_outcomes(request: Request, comparison: MachineDiff) -> Outcomes:
 
 
 def _speed_outcomes(
-    request: Request, baseline: Reading, golden: Shape, shape: Shape, comparison: MachineDiff
+    request: CheckRequest, baseline: Reading, golden: Shape, shape: Shape, comparison: MachineDiff
 ) -> Outcomes:
     expected, found = speeds_of(baseline, golden), speeds_of(request.reading, shape)
     gaps, doubts, compared = gaps_between(expected, found, shape, comparison.matching)
@@ -188,7 +188,7 @@ def _speed_outcomes(
         )
 
 
-def _effect(request: Request, places: Sequence[Sequence[int]]) -> Effect:
+def _effect(request: CheckRequest, places: Sequence[Sequence[int]]) -> Effect:
     return Effect.SLOWS if any(map(request.indices.issuperset, places)) else Effect.MAY_BE_MEANT
 
 
@@ -205,7 +205,7 @@ def _effect(request: Request, places: Sequence[Sequence[int]]) -> Effect:
         ),
     )
 )
-def nvlink_domain_split(request: Request) -> Outcomes:
+def nvlink_domain_split(request: CheckRequest) -> Outcomes:
     """The GPUs are in different NVLink domains, or a tray has fallen out of its rack's domain.
 
     A domain is a cluster UUID together with a clique id. Traffic between domains takes the network
@@ -238,7 +238,7 @@ def domain_of(gpu: Gpu) -> DomainId | None:
 
 
 @rule(Kind("fleet-outlier", Effect.MAY_BE_MEANT, "This node differs from similar nodes."))
-def fleet_outlier(request: Request) -> Outcomes:
+def fleet_outlier(request: CheckRequest) -> Outcomes:
     """In `gputopo fleet`, a node differs in shape from similar nodes, or is slower than they are.
 
     A rate must be at least 10% under the cohort's, and by more than the cohort's noise explains.
@@ -252,7 +252,7 @@ def fleet_outlier(request: Request) -> Outcomes:
 
 
 @rule(Kind("switch-slow", Effect.SLOWS, "A switch between the hosts is slow."))
-def switch_slow(request: Request) -> Outcomes:
+def switch_slow(request: CheckRequest) -> Outcomes:
     """In a survey with `--allreduce`, a leaf, its uplinks or the spine slows the hosts behind it.
 
     It fails the fleet and drains no host. Without a map from `--switches` or from Slurm, it says
@@ -265,7 +265,7 @@ def switch_slow(request: Request) -> Outcomes:
 
 
 @rule(Kind("allreduce-failed", Effect.BREAKS, "An all-reduce between hosts failed."))
-def allreduce_failed(request: Request) -> Outcomes:
+def allreduce_failed(request: CheckRequest) -> Outcomes:
     """In a survey with `--allreduce`, sums were wrong, a transfer hung, or a host cannot connect.
 
     A host is named only if it fails alone, or with two partners that both work with others. Drain

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gputopo.checks.rule import RUN_WITH_DEBUG_LOG, Note, Outcomes, Request
+from gputopo.checks.rule import RUN_WITH_DEBUG_LOG, CheckRequest, Note, Outcomes
 from gputopo.checks.speed import speed_remarks, tests_in, without_expectation
 from gputopo.checks.summary import Openings
 from gputopo.defects import Undecided
@@ -17,11 +17,11 @@ _FASTEST_NIC_GBIT = 800
 _TOO_FAST = 1.25  # times `high`
 
 
-def speed(request: Request) -> Outcomes:
+def speed(request: CheckRequest) -> Outcomes:
     return speed_remarks(request, _limits, lambda _: "")
 
 
-def openings(request: Request) -> Openings:
+def openings(request: CheckRequest) -> Openings:
     hosts = request.reading.host_count
     return Openings(
         links=f"This log spans {hosts} hosts, so only its speed and its data are judged.",
@@ -30,12 +30,12 @@ def openings(request: Request) -> Openings:
     )
 
 
-def next_command(_: Request, undecided: Sequence[Undecided]) -> str:
+def next_command(_: CheckRequest, undecided: Sequence[Undecided]) -> str:
     commands = {each.command or RUN_WITH_DEBUG_LOG for each in undecided}
     return commands.pop() if len(commands) == 1 else RUN_WITH_DEBUG_LOG
 
 
-def _limits(request: Request, standard: Sequence[Measurement]) -> Outcomes:
+def _limits(request: CheckRequest, standard: Sequence[Measurement]) -> Outcomes:
     reading = request.reading
     peaks = {m.test: m for m in sorted(standard, key=lambda m: m.gb_per_s or 0)}.values()
     if not peaks:
@@ -70,7 +70,7 @@ def _limits(request: Request, standard: Sequence[Measurement]) -> Outcomes:
     yield from _without_known_nics(request, [s for s in sweeps if expected[s.last] is None])
 
 
-def _without_known_nics(request: Request, sweeps: Sequence[Sweep]) -> Outcomes:
+def _without_known_nics(request: CheckRequest, sweeps: Sequence[Sweep]) -> Outcomes:
     """A run passes only if it is fast enough for the best NICs that its GPUs could have."""
     reading = request.reading
     fastest = Network(nics=len(reading.gpus) // reading.host_count, gbit_per_s=_FASTEST_NIC_GBIT)

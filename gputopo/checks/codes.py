@@ -29,22 +29,22 @@ _RULES = (order, islands, peer_access, environment, nccl, baseline, allocation)
 RULES = [each for module in _RULES for each in vars(module).values() if isinstance(each, Rule)]
 
 
-class Entry(NamedTuple):
+class DocumentedCode(NamedTuple):
     kind: Kind
     documentation: str
 
 
-def _entries() -> Iterator[Entry]:
+def _entries() -> Iterator[DocumentedCode]:
     for module in _DEFECTS:
         for each in vars(module).values():
             if inspect.isclass(each) and isinstance(kind := vars(each).get("kind"), Kind):
-                yield Entry(kind, inspect.cleandoc(each.__doc__ or ""))
-    yield from (Entry(rule.kind, inspect.getdoc(rule.judge) or "") for rule in RULES)
+                yield DocumentedCode(kind, inspect.cleandoc(each.__doc__ or ""))
+    yield from (DocumentedCode(rule.kind, inspect.getdoc(rule.judge) or "") for rule in RULES)
 
 
-def _first_of_each_code() -> dict[str, Entry]:
+def _first_of_each_code() -> dict[str, DocumentedCode]:
     """Later classes with one code are variants of the first, which has the manual's entry."""
-    firsts: dict[str, Entry] = {}
+    firsts: dict[str, DocumentedCode] = {}
     for entry in _entries():
         firsts.setdefault(entry.kind.code, entry)
     return firsts

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from math import comb
 
-from gputopo.checks.rule import Note, NotTested, Outcomes, Request
+from gputopo.checks.rule import CheckRequest, Note, NotTested, Outcomes
 from gputopo.checks.throughput import is_of_the_network_only
 from gputopo.defects import Undecided, blame
 from gputopo.defects.transfers import NvlsBroken
@@ -25,12 +25,12 @@ from gputopo.reading.nccl import NcclJob, Transport
 _NOTHING_MEASURED = "Nothing could be measured, so the speed is unknown."
 
 
-def unjudged(request: Request) -> Outcomes:
+def unjudged(request: CheckRequest) -> Outcomes:
     doubts = dict.fromkeys([*request.reading.unjudged, request.machine.contradiction])
     yield from map(Undecided, filter(None, doubts))
 
 
-def gaps(request: Request) -> Outcomes:
+def gaps(request: CheckRequest) -> Outcomes:
     if request.reading.unjudged and not request.reading.gpus:
         return
     if request.is_of_a_failed_job and request.pairing == Pairing.UNKNOWN:
@@ -93,7 +93,7 @@ def _not_in_a_paste(gpus: Sequence[Gpu]) -> str:
     return f"the {'rest of the ' if is_partly_read else ''}GPUs' health, and {of_host}"
 
 
-def _what_is_missing(request: Request, missing: Sequence[Measurement], where: str) -> str:
+def _what_is_missing(request: CheckRequest, missing: Sequence[Measurement], where: str) -> str:
     if any(m.ended_in_cuda_error for m in missing):
         return f"Transfers{where} end in a CUDA error."
     if not any(m.status == Status.OK for m in request.measurements):
@@ -104,7 +104,7 @@ def _what_is_missing(request: Request, missing: Sequence[Measurement], where: st
     return f"Some transfers{where} could not be measured."
 
 
-def _never_attempted(request: Request) -> Outcomes:
+def _never_attempted(request: CheckRequest) -> Outcomes:
     indices = [gpu.index for gpu in request.gpus]
     attempted = {
         (Test.P2P if m.stands_for_one_way else m.test, frozenset(m.gpus))
@@ -124,7 +124,7 @@ def _never_attempted(request: Request) -> Outcomes:
         yield NotTested(f"speed and data integrity of {listed(gaps)}")
 
 
-def _why_pairing_is_unknown(request: Request) -> str:
+def _why_pairing_is_unknown(request: CheckRequest) -> str:
     reading, command = request.reading, request.words.matrix_command
     if reading.source == Source.TEXT and (request.gpus or not request.gpus_were_named):
         if (job := reading.nccl) and not reading.measurements:
@@ -150,7 +150,7 @@ def _why_pairing_is_unknown(request: Request) -> str:
     return reading.problems[-1] if reading.problems else "The driver lists no GPU. Ask for one."
 
 
-def _what_the_debug_log_lacks(request: Request, job: NcclJob) -> str:
+def _what_the_debug_log_lacks(request: CheckRequest, job: NcclJob) -> str:
     if shows_nvlink(request.machine, job):
         return "The log does not show all the GPUs of a host, which a requirement needs."
     if job.by(Transport.SHARED_MEMORY):
@@ -163,7 +163,7 @@ def _what_the_debug_log_lacks(request: Request, job: NcclJob) -> str:
     return "The log shows neither peer access nor shared memory between the GPUs of a host."
 
 
-def logs_settle_links(request: Request) -> bool:
+def logs_settle_links(request: CheckRequest) -> bool:
     return (
         is_of_the_network_only(request)
         or speeds_confirm_links(request)
@@ -172,14 +172,14 @@ def logs_settle_links(request: Request) -> bool:
     )
 
 
-def debug_log_confirms_links(request: Request) -> bool:
+def debug_log_confirms_links(request: CheckRequest) -> bool:
     job, is_asked = request.reading.nccl, request.require or request.count
     if job is None or request.pairing != Pairing.UNKNOWN or (is_asked and not request.is_set_known):
         return False
     return is_one_rank_on_each_host(job) or shows_nvlink(request.machine, job)
 
 
-def pcie_at_normal_speed(request: Request) -> Measurement | None:
+def pcie_at_normal_speed(request: CheckRequest) -> Measurement | None:
     """The slowest figure, where cards that often have no bridge all ran at PCIe's usual speed."""
     machine, gpus = request.machine, request.gpus
     if len(gpus) < 2 or any(machine.model(gpu).form != Form.BRIDGEABLE for gpu in gpus):
@@ -194,7 +194,7 @@ def pcie_at_normal_speed(request: Request) -> Measurement | None:
     )
 
 
-def _is_in_range(request: Request, m: Measurement) -> bool:
+def _is_in_range(request: CheckRequest, m: Measurement) -> bool:
     expected = expectation_for(request.machine, m)
     if expected is None or falls_short(request.machine, m):
         return False
@@ -202,7 +202,7 @@ def _is_in_range(request: Request, m: Measurement) -> bool:
     return not m.is_collective or (not m.caveat and (m.gb_per_s or 0) <= expected.high)
 
 
-def speeds_confirm_links(request: Request) -> bool:
+def speeds_confirm_links(request: CheckRequest) -> bool:
     """Whether every GPU has an assumed link inside the set, and a figure that tests it."""
     machine, reading = request.machine, request.reading
     if not reading.assumed_links:

@@ -1,6 +1,6 @@
 """Rules on the job's surroundings: how it was launched, and how far the reading can be believed."""
 
-from gputopo.checks.rule import Outcomes, Request, rule
+from gputopo.checks.rule import CheckRequest, Outcomes, rule
 from gputopo.defects import OTHER_NODE, Actor, Effect, Fault, Kind, Ticket
 from gputopo.prose import listed
 from gputopo.reading.host import HostFacts
@@ -17,7 +17,7 @@ _MOST_HOPS_OF_A_FLAT_TREE = 2  # a root port and the GPU
         cost="A job can run on another GPU than you meant.",
     )
 )
-def device_order_mismatch(request: Request) -> Outcomes:
+def device_order_mismatch(request: CheckRequest) -> Outcomes:
     """CUDA numbers these GPUs differently from nvidia-smi, and they are not all one model.
 
     `cuda:0` is then not the GPU that nvidia-smi calls 0. Set `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or
@@ -43,7 +43,7 @@ def device_order_mismatch(request: Request) -> Outcomes:
         "Each rank sees only its own GPU, so NCCL cannot use $link.",
     )
 )
-def nvlink_peers_hidden(request: Request) -> Outcomes:
+def nvlink_peers_hidden(request: CheckRequest) -> Outcomes:
     """Several ranks run on this node, but each can see only its own GPU.
 
     NCCL then cannot use the NVLinks between them. Request GPUs for the node and not for each task,
@@ -67,7 +67,7 @@ def nvlink_peers_hidden(request: Request) -> Outcomes:
 
 
 @rule(Kind("topology-virtualized", Effect.NONE, "This virtual machine hides the real PCIe paths."))
-def topology_virtualized(request: Request) -> Outcomes:
+def topology_virtualized(request: CheckRequest) -> Outcomes:
     """This is a virtual machine with a flat PCIe tree, so its PCIe levels are made up.
 
     NVLinks are still real. Measure, and ask the provider for its NCCL topology file.
@@ -100,7 +100,7 @@ def topology_virtualized(request: Request) -> Outcomes:
         ),
     )
 )
-def topology_inconsistent(request: Request) -> Outcomes:
+def topology_inconsistent(request: CheckRequest) -> Outcomes:
     """The two ends of a link, or two sources, say different things.
 
     A link may have been retraining. Probe again; if it repeats, trust neither and reset the GPUs.

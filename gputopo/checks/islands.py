@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gputopo.checks.rule import Outcomes, Request, rule
+from gputopo.checks.rule import CheckRequest, Outcomes, rule
 from gputopo.defects import Actor, Effect, Fault, Kind
 from gputopo.defects.pairing import BetterSet, Unpaired
 from gputopo.interconnect.copies import typical_if_linked
@@ -18,7 +18,7 @@ from gputopo.reading.measurement import Test
 
 
 @rule(Kind("nvlink-islands", Effect.NONE, "The GPUs are in several $link islands."))
-def nvlink_islands(request: Request) -> Outcomes:
+def nvlink_islands(request: CheckRequest) -> Outcomes:
     """The set spans several NVLink islands, with PCIe between them.
 
     This is how bridged machines are built. Keep each tensor-parallel group inside one island;
@@ -39,7 +39,7 @@ def nvlink_islands(request: Request) -> Outcomes:
 
 
 @rule(Kind("xgmi-partial-mesh", Effect.NONE, "The GPUs can use only some of their xGMI links."))
-def xgmi_partial_mesh(request: Request) -> Outcomes:
+def xgmi_partial_mesh(request: CheckRequest) -> Outcomes:
     """The set is part of a full xGMI mesh, such as that of eight MI300X.
 
     Each pair has one link and there is no switch, so a GPU's links to the GPUs outside the set lie
@@ -59,7 +59,7 @@ def xgmi_partial_mesh(request: Request) -> Outcomes:
 
 
 @rule(Kind("mig-no-p2p", Effect.NONE, "MIG keeps $gpus from reaching other GPUs directly."))
-def mig_no_p2p(request: Request) -> Outcomes:
+def mig_no_p2p(request: CheckRequest) -> Outcomes:
     """A set of several devices includes MIG instances, which cannot reach other GPUs directly.
 
     Missing links are expected then, and are not reported. Ask for whole GPUs if you need NVLink.
@@ -79,12 +79,12 @@ def mig_no_p2p(request: Request) -> Outcomes:
         )
 
 
-def with_alternative(request: Request, unpaired: Unpaired) -> Unpaired:
+def with_alternative(request: CheckRequest, unpaired: Unpaired) -> Unpaired:
     gpu = request.reading.gpus_by_index[unpaired.gpus[0]]
     return replace(unpaired, rates=_rates(request, gpu), better=_better_set(request))
 
 
-def _rates(request: Request, gpu: Gpu) -> tuple[float, float] | None:
+def _rates(request: CheckRequest, gpu: Gpu) -> tuple[float, float] | None:
     machine = request.machine
     now = expectation(machine, Test.P2P, [gpu, next(g for g in request.gpus if g != gpu)])
     linked = typical_if_linked(gpu, max(machine.link_counts[gpu.index].values(), default=None))
@@ -103,7 +103,7 @@ def _how_to_use(choice: Choice, reading: Reading) -> str:
     return f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={index_list(choice.gpus)}"
 
 
-def _better_set(request: Request) -> BetterSet | None:
+def _better_set(request: CheckRequest) -> BetterSet | None:
     reading, size = request.reading, len(request.gpus)
     for offered in (reading.allocated, reading.gpus):
         for keep in (request.gpus[:1], ()):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from gputopo.checks.findings import Evidence, JobReport
 from gputopo.checks.logged import UNEXPLAINED_ERROR
-from gputopo.checks.rule import MEASURE, Note, NotTested, Outcomes, Request
+from gputopo.checks.rule import MEASURE, CheckRequest, Note, NotTested, Outcomes
 from gputopo.defects import Undecided
 from gputopo.defects.logged import quoted
 from gputopo.jobs import Failure, Job, signs
@@ -32,7 +32,7 @@ def job_report(job: Job) -> JobReport:
     )
 
 
-def job_remarks(request: Request) -> Outcomes:
+def job_remarks(request: CheckRequest) -> Outcomes:
     if (job := request.machine.job) is None:
         return
     if job.failure:

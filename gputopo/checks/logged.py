@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gputopo.checks.rule import COLLECT, Note, Outcomes, Request
+from gputopo.checks.rule import COLLECT, CheckRequest, Note, Outcomes
 from gputopo.defects import Undecided
 from gputopo.defects.logged import quoted
 from gputopo.interconnect.events import is_harmless
@@ -25,7 +25,7 @@ UNEXPLAINED_ERROR = "The log has an error, and does not show its cause."
 _MOST_QUOTED = 3
 
 
-def unexplained(request: Request) -> Outcomes:
+def unexplained(request: CheckRequest) -> Outcomes:
     """An error that no rule explains stands in the way of a pass."""
     groups = defaultdict(list)
     for event in request.machine.unexplained:

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from gputopo.checks.rule import RUN_WITH_DEBUG_LOG, Note, Outcomes, Request, rule
+from gputopo.checks.rule import RUN_WITH_DEBUG_LOG, CheckRequest, Note, Outcomes, rule
 from gputopo.defects import Actor, Effect, Fault, Kind, Undecided
 from gputopo.interconnect.transports import (
     detours,
@@ -22,7 +22,7 @@ from gputopo.reading.measurement import FAULT_STATUSES
         cost="Collectives run at a fraction of their speed.",
     )
 )
-def nccl_env_disables_nvlink(request: Request) -> Outcomes:
+def nccl_env_disables_nvlink(request: CheckRequest) -> Outcomes:
     """`NCCL_P2P_DISABLE=1` or `NCCL_P2P_LEVEL=LOC` keeps NCCL off NVLinks that work.
 
     The setting is read from the environment, NCCL's configuration files or its debug log. It is
@@ -60,7 +60,7 @@ def _spelled(settings: dict[str, str]) -> str:
     return listed(f"{name}={value}" for name, value in settings.items())
 
 
-def debug_log_remarks(request: Request) -> Outcomes:
+def debug_log_remarks(request: CheckRequest) -> Outcomes:
     if (job := request.reading.nccl) is None:
         return
     yield Note(describe_job(job))

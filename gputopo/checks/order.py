@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gputopo.checks.coverage import speeds_confirm_links
 from gputopo.checks.findings import OrderLine
-from gputopo.checks.rule import COLLECT, NotTested, Outcomes, Request, rule
+from gputopo.checks.rule import COLLECT, CheckRequest, NotTested, Outcomes, rule
 from gputopo.defects import Actor, Defect, Effect, Fault, Kind, Ticket, Undecided
 from gputopo.defects.host_links import PcieNarrow, SlowSlot
 from gputopo.defects.pairing import LinksAbsent, Unpaired
@@ -76,7 +76,7 @@ def read_order(text: str | None) -> Description | None:
         ),
     )
 )
-def order_unmet(request: Request) -> Outcomes:
+def order_unmet(request: CheckRequest) -> Outcomes:
     """The machine is less than the description in `--expect`.
 
     That is another model, less memory, fewer GPUs, a MIG slice or a vGPU, missing links, a narrower
@@ -104,7 +104,7 @@ def order_unmet(request: Request) -> Outcomes:
         yield NotTested(f"the order's {listed(order.of_the_host)}")
 
 
-def _if_self_inflicted(request: Request, fault: Fault) -> Fault:
+def _if_self_inflicted(request: CheckRequest, fault: Fault) -> Fault:
     """The caller may have left out some of the GPUs of a machine that is as ordered."""
     reading = request.reading
     setting = "--gpus" if request.gpus_were_named else reading.visible_devices
@@ -119,7 +119,7 @@ def _if_self_inflicted(request: Request, fault: Fault) -> Fault:
     )
 
 
-def _open_questions(request: Request, subjects: list[str]) -> Outcomes:
+def _open_questions(request: CheckRequest, subjects: list[str]) -> Outcomes:
     headline = "Cannot tell whether this is the machine that was ordered."
     if "Hosts" in subjects:
         subjects.remove("Hosts")
@@ -136,7 +136,7 @@ def _open_questions(request: Request, subjects: list[str]) -> Outcomes:
         yield Undecided(f"The {source} does not show {facts}.", COLLECT, headline)
 
 
-def is_as_ordered(request: Request, defect: Defect) -> bool:
+def is_as_ordered(request: CheckRequest, defect: Defect) -> bool:
     """Whether the description itself says that the machine is built with this shortcoming."""
     if (order := request.order) is None:
         return False
@@ -151,14 +151,14 @@ def is_as_ordered(request: Request, defect: Defect) -> bool:
 
 
 @lru_cache(maxsize=2)  # the rule and the report both ask
-def order_lines(request: Request) -> list[OrderLine]:
-    return list(_Comparison(request, request.order).lines()) if request.order else []
+def order_lines(request: CheckRequest) -> list[OrderLine]:
+    return list(_OrderCheck(request, request.order).lines()) if request.order else []
 
 
-class _Comparison:
+class _OrderCheck:
     """Each fact leaves the GPUs that may meet it, so that a spare card spoils nothing."""
 
-    def __init__(self, request: Request, order: Description) -> None:
+    def __init__(self, request: CheckRequest, order: Description) -> None:
         self._request, self._machine, self._order = request, request.machine, order
         self._gpus = list(request.shown_gpus)
         self._hosts = request.reading.host_count
@@ -340,7 +340,7 @@ def _slot_text(generation: int | None, width: int | None) -> str:
     return " ".join(f"{unit}{number}" for unit, number in parts.items() if number) or _NOT_SHOWN
 
 
-def _links_found(request: Request, gpus: Sequence[Gpu]) -> str:
+def _links_found(request: CheckRequest, gpus: Sequence[Gpu]) -> str:
     machine = request.machine
     if machine.stoppages({gpu.index for gpu in gpus}):
         return "stopped by a fault"

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from gputopo.checks.rule import Note, NotTested, Outcomes, Request, rule
+from gputopo.checks.rule import CheckRequest, Note, NotTested, Outcomes, rule
 from gputopo.defects import Actor, Effect, Fault, Kind
 from gputopo.interconnect.islands import Pairing
 from gputopo.placement.choice import NoFitError
@@ -22,7 +22,7 @@ _MOST_GPUS_FOR_A_SUGGESTION = 16
         "Peer copies over PCIe on $gpus may hang or corrupt data.",
     )
 )
-def p2p_unverified(request: Request) -> Outcomes:
+def p2p_unverified(request: CheckRequest) -> Outcomes:
     """Peer access over PCIe is advertised under a translating IOMMU or ACS, and was not measured.
 
     Such copies can hang or silently deliver wrong data. `--measure` verifies them.
@@ -79,7 +79,7 @@ def p2p_unverified(request: Request) -> Outcomes:
 
 
 @rule(Kind("p2p-unavailable", Effect.NONE, "Some of the GPUs have no peer access."))
-def p2p_unavailable(request: Request) -> Outcomes:
+def p2p_unavailable(request: CheckRequest) -> Outcomes:
     """Some pairs have no peer access, so their copies are staged through host memory.
 
     That is normal for GeForce cards, and between sockets on some hosts. The finding suggests a
@@ -95,7 +95,7 @@ def p2p_unavailable(request: Request) -> Outcomes:
         )
 
 
-def _pairs_without_access(request: Request) -> list[tuple[Gpu, Gpu]]:
+def _pairs_without_access(request: CheckRequest) -> list[tuple[Gpu, Gpu]]:
     """Those for which no other finding gives the cause."""
     machine = request.machine
     if any(gpu.mig for gpu in request.gpus):
@@ -109,7 +109,7 @@ def _pairs_without_access(request: Request) -> list[tuple[Gpu, Gpu]]:
     ]
 
 
-def _subset_with_access(request: Request) -> str:
+def _subset_with_access(request: CheckRequest) -> str:
     for size in range(min(len(request.gpus) - 1, _MOST_GPUS_FOR_A_SUGGESTION), 1, -1):
         try:
             choice = select_gpus(request.machine, size, available=request.gpus, require="p2p")

@@ -23,7 +23,7 @@ RUN_WITH_DEBUG_LOG = "NCCL_DEBUG=INFO all_reduce_perf -b 8 -e 1G -f 2"
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class CheckRequest:
     machine: Interconnect
     gpus: tuple[Gpu, ...]
     lost: frozenset[int]  # the lost GPUs that belong to the set
@@ -35,7 +35,7 @@ class Request:
     why_unmeasured: str | None  # set when a measurement was asked for and could not be made
 
     @classmethod
-    def for_all_of(cls, machine: Interconnect) -> "Request":
+    def for_all_of(cls, machine: Interconnect) -> "CheckRequest":
         gpus = machine.reading.allocated
         return cls(machine, gpus, frozenset(), False, None, None, None, None, None)
 
@@ -104,18 +104,18 @@ class NotTested(NamedTuple):
     because: str | None = None  # subjects that have one cause are listed together
 
 
-Outcome = Fault | Undecided | NotTested | Note
-Outcomes = Iterator[Outcome]
+RuleOutcome = Fault | Undecided | NotTested | Note
+Outcomes = Iterator[RuleOutcome]
 
 
-def with_headline(outcome: Outcome, headline: str) -> Outcome:
+def with_headline(outcome: RuleOutcome, headline: str) -> RuleOutcome:
     """For the open questions of a rule that have no headline of their own."""
     if isinstance(outcome, Undecided) and not outcome.headline:
         return outcome._replace(headline=headline)
     return outcome
 
 
-Judge = Callable[[Request], Outcomes]
+Judge = Callable[[CheckRequest], Outcomes]
 
 
 class Rule(NamedTuple):

@@ -19,10 +19,10 @@ from collections.abc import Callable, Sequence
 
 from gputopo.checks.rule import (
     MEASURE,
+    CheckRequest,
     Note,
     NotTested,
     Outcomes,
-    Request,
     with_headline,
 )
 from gputopo.defects import Undecided, blame
@@ -39,22 +39,22 @@ from gputopo.reading.measurement import (
     Test,
 )
 
-Limits = Callable[[Request, Sequence[Measurement]], Outcomes]
+Limits = Callable[[CheckRequest, Sequence[Measurement]], Outcomes]
 
 
-def speed_on_one_host(request: Request) -> Outcomes:
+def speed_on_one_host(request: CheckRequest) -> Outcomes:
     return speed_remarks(request, _limits_on_one_host, _on)
 
 
 def speed_remarks(
-    request: Request, limits: Limits, where: Callable[[Sequence[Measurement]], str]
+    request: CheckRequest, limits: Limits, where: Callable[[Sequence[Measurement]], str]
 ) -> Outcomes:
     for outcome in _judge_speed(request, limits, where):
         yield with_headline(outcome, "Cannot tell whether the speed is as it should be.")
 
 
 def _judge_speed(
-    request: Request, limits: Limits, where: Callable[[Sequence[Measurement]], str]
+    request: CheckRequest, limits: Limits, where: Callable[[Sequence[Measurement]], str]
 ) -> Outcomes:
     machine = request.machine
     standard = [m for m in request.measurements if m.is_standard_test and m.status == Status.OK]
@@ -80,7 +80,7 @@ def _judge_speed(
             yield NotTested(f"full speed: {excuse}")
 
 
-def _limits_on_one_host(request: Request, standard: Sequence[Measurement]) -> Outcomes:
+def _limits_on_one_host(request: CheckRequest, standard: Sequence[Measurement]) -> Outcomes:
     by_size = sorted(standard, key=lambda m: m.size_bytes or 2**60)
     largest = {(m.test, m.gpus): m for m in by_size}.values()
     if small := [m for m in largest if not m.is_judged]:
@@ -98,7 +98,7 @@ def _on(rows: Sequence[Measurement]) -> str:
     return f" on {briefly_named(blame(m.gpus for m in rows))}"
 
 
-def without_expectation(request: Request, unknown: Sequence[Measurement]) -> Outcomes:
+def without_expectation(request: CheckRequest, unknown: Sequence[Measurement]) -> Outcomes:
     subject = f"speed of {tests_in(unknown)}"
     if not any(m.is_logged for m in unknown):
         yield NotTested(f"the {subject}: what to expect of these links is unknown")
@@ -108,7 +108,7 @@ def without_expectation(request: Request, unknown: Sequence[Measurement]) -> Out
         yield Undecided(f"The {subject} cannot be judged without the GPUs' model. Add --model.")
 
 
-def _slow_unless_the_host_is_older(request: Request, large: Sequence[Measurement]) -> Outcomes:
+def _slow_unless_the_host_is_older(request: CheckRequest, large: Sequence[Measurement]) -> Outcomes:
     """`low` allows for an older host, which a log can neither show nor rule out."""
     doubtful = []
     for m in large:
@@ -129,7 +129,7 @@ def _slow_unless_the_host_is_older(request: Request, large: Sequence[Measurement
         )
 
 
-def _too_small_to_judge(request: Request, small: Sequence[Measurement]) -> Outcomes:
+def _too_small_to_judge(request: CheckRequest, small: Sequence[Measurement]) -> Outcomes:
     is_log = all(m.is_logged and m.is_collective for m in small)
     limit = byte_size(SMALLEST_JUDGED_IN_A_LOG if is_log else SMALLEST_JUDGED_BYTES)
     if slow := [m for m in small if under_low(request.machine, m)]:

@@ -11,7 +11,7 @@ from gputopo.checks.coverage import (
     speeds_confirm_links,
 )
 from gputopo.checks.findings import Finding
-from gputopo.checks.rule import Request
+from gputopo.checks.rule import CheckRequest
 from gputopo.checks.throughput import is_of_the_network_only
 from gputopo.defects import Severity, Undecided
 from gputopo.defects.network import RdmaThroughHost
@@ -50,14 +50,14 @@ class Openings(NamedTuple):
     are_links_open: bool
 
 
-def openings(request: Request) -> Openings:
+def openings(request: CheckRequest) -> Openings:
     links = _links_in_words(request)
     are_open = request.pairing == Pairing.UNKNOWN and not logs_settle_links(request)
     return Openings(links, _over_pcie(request) or links, are_open)
 
 
 def first_line(
-    request: Request,
+    request: CheckRequest,
     said: Openings,
     findings: Sequence[Finding],
     undecided: Sequence[Undecided],
@@ -83,7 +83,7 @@ def first_line(
     return said.all_clear
 
 
-def _links_in_words(request: Request) -> str:
+def _links_in_words(request: CheckRequest) -> str:
     if request.reading.driver_fault:
         return "No GPU can be reached, so no link was checked."
     if is_of_the_network_only(request):
@@ -143,7 +143,7 @@ def _links_in_words(request: Request) -> str:
     return f"Cannot tell whether your {gpus} are linked by {link}."
 
 
-def _over_pcie(request: Request) -> str | None:
+def _over_pcie(request: CheckRequest) -> str | None:
     """The path and its speed, for cards that have no other."""
     machine, gpus = request.machine, request.gpus
     is_unlinked = request.pairing in (Pairing.SINGLE, Pairing.NONE) or pcie_at_normal_speed(request)
@@ -165,7 +165,7 @@ def _over_pcie(request: Request) -> str | None:
     return None
 
 
-def _telling_figure(request: Request, test: Test) -> Measurement | None:
+def _telling_figure(request: CheckRequest, test: Test) -> Measurement | None:
     """That test on the whole set at its largest size, or else the slowest peer copy."""
     judged = [m for m in request.measurements if m.is_judged]
     if runs := [m for m in judged if m.test == test and set(m.gpus) == request.indices]:
@@ -174,7 +174,7 @@ def _telling_figure(request: Request, test: Test) -> Measurement | None:
     return min(copies, key=lambda m: m.gb_per_s or 0, default=None)
 
 
-def _partly_paired(request: Request, gpus: str) -> str:
+def _partly_paired(request: CheckRequest, gpus: str) -> str:
     alone = [island[0] for island in request.islands if len(island) == 1]
     who, link = briefly_named([gpu.index for gpu in alone]), request.words.link
     has, is_ = ("has", "is") if len(alone) == 1 else ("have", "are")
@@ -187,7 +187,7 @@ def _partly_paired(request: Request, gpus: str) -> str:
     return f"Of your {gpus}, {who} {is_} not {link}-paired."
 
 
-def _job_in_words(request: Request, job: NcclJob) -> str:
+def _job_in_words(request: CheckRequest, job: NcclJob) -> str:
     link = request.words.link
     is_direct = not job.by(Transport.SHARED_MEMORY) and job.by(Transport.P2P)
     inside = link if is_direct and debug_log_confirms_links(request) else "peer access"

@@ -1,6 +1,6 @@
 """Says what is open about the rate that perftest or osu_bw reached."""
 
-from gputopo.checks.rule import Note, NotTested, Outcomes, Request
+from gputopo.checks.rule import CheckRequest, Note, NotTested, Outcomes
 from gputopo.defects import Undecided
 from gputopo.interconnect.throughput import fills, is_normal_inside_a_host, port_gb_per_s
 from gputopo.prose import byte_size, counted, describe_throughput, listed
@@ -8,7 +8,7 @@ from gputopo.prose import byte_size, counted, describe_throughput, listed
 _FASTEST_PORT, _FASTEST_USUAL_PORT = 100, 50  # GB/s
 
 
-def throughput_remarks(request: Request) -> Outcomes:
+def throughput_remarks(request: CheckRequest) -> Outcomes:
     reading = request.reading
     if reading.network and not (reading.spans_hosts or reading.throughputs):
         yield Note("--network was not used, since the input has no rate between hosts.")
@@ -48,7 +48,7 @@ def throughput_remarks(request: Request) -> Outcomes:
             )
 
 
-def is_of_the_network_only(request: Request) -> bool:
+def is_of_the_network_only(request: CheckRequest) -> bool:
     """Such an input raises no question about the links between GPUs."""
     reading = request.reading
     has_paths = any(link.kind for link in reading.links)

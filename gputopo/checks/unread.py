@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import combinations
 
 from gputopo.checks.order import is_as_ordered
-from gputopo.checks.rule import Note, NotTested, Outcomes, Request
+from gputopo.checks.rule import CheckRequest, Note, NotTested, Outcomes
 from gputopo.defects import Undecided, at_fault
 from gputopo.defects.host_links import PcieNarrow
 from gputopo.hardware.catalogue import Wiring
@@ -40,7 +40,7 @@ _QUESTIONS: dict[str, Callable[[Gpu], object]] = {
 }
 
 
-def unread_parts(request: Request) -> Outcomes:
+def unread_parts(request: CheckRequest) -> Outcomes:
     yield from _unplaced_fabric(request)
     if request.reading.is_probed and request.gpus:
         yield from _unanswered(request)
@@ -50,7 +50,7 @@ def unread_parts(request: Request) -> Outcomes:
     yield from _gpudirect(request)
 
 
-def unread_links(request: Request) -> Outcomes:
+def unread_links(request: CheckRequest) -> Outcomes:
     """What a fuller input could have shown to be wrong with the links."""
     machine, words = request.machine, request.words
     gpus = [g for g in request.gpus if not g.mig and machine.design(g).wiring != Wiring.PCIE]
@@ -68,7 +68,7 @@ def unread_links(request: Request) -> Outcomes:
         yield NotTested("the NVSwitch fabric, whose state was not read")
 
 
-def _unplaced_fabric(request: Request) -> Outcomes:
+def _unplaced_fabric(request: CheckRequest) -> Outcomes:
     unplaced = (g for g in request.shown_gpus if request.machine.design(g).wiring is None)
     if any(gpu.fabric and not gpu.fabric.ready and not gpu.name for gpu in unplaced):
         yield Undecided(
@@ -78,7 +78,7 @@ def _unplaced_fabric(request: Request) -> Outcomes:
         )
 
 
-def _unanswered(request: Request) -> Outcomes:
+def _unanswered(request: CheckRequest) -> Outcomes:
     def lacks_counters(gpu: Gpu) -> bool:
         return request.machine.has_links(gpu) and (not gpu.nvlinks or gpu.nvlinks.errors is None)
 
@@ -89,7 +89,7 @@ def _unanswered(request: Request) -> Outcomes:
             yield NotTested(f"{subject}{where}", "the driver did not say")
 
 
-def _nics(request: Request) -> Outcomes:
+def _nics(request: CheckRequest) -> Outcomes:
     reading = request.reading
     if unread := [nic for nic in reading.nics if nic.active is None]:
         yield NotTested(f"the state of {listed(unread)}, which is not in /sys")
@@ -98,7 +98,7 @@ def _nics(request: Request) -> Outcomes:
         yield NotTested(f"whether the NICs that are down should be up ({listed(idle)})")
 
 
-def _surroundings(request: Request) -> Outcomes:
+def _surroundings(request: CheckRequest) -> Outcomes:
     reading = request.reading
     if not (reading.allowed_cpu_list and all(gpu.cpu_list for gpu in request.gpus)):
         yield NotTested("NUMA binding: the process's CPUs or a GPU's own are unreadable")
@@ -108,7 +108,7 @@ def _surroundings(request: Request) -> Outcomes:
             yield NotTested("the size of /dev/shm, which is unreadable")
 
 
-def _pcie_widths(request: Request) -> Outcomes:
+def _pcie_widths(request: CheckRequest) -> Outcomes:
     narrow, unread = at_fault(request.defects(PcieNarrow)), []
     for gpu in filter(uses_pcie, request.gpus):
         is_read = any(upper.max_width and lower.current_width for upper, lower in gpu.pcie_links)
@@ -124,7 +124,7 @@ def _pcie_widths(request: Request) -> Outcomes:
         yield from _idle_links(request)
 
 
-def _slower_slots(request: Request) -> Outcomes:
+def _slower_slots(request: CheckRequest) -> Outcomes:
     """Those that cost too little for a warning. A module has no choice of slot."""
     narrow, alike = at_fault(request.defects(PcieNarrow)), defaultdict(list)
     for gpu in (g for g in request.shown_gpus if not request.machine.model(g).is_always_wired):
@@ -136,7 +136,7 @@ def _slower_slots(request: Request) -> Outcomes:
         yield Note(f"The slot leaves {briefly_named(indices)} {said}")
 
 
-def _idle_links(request: Request) -> Outcomes:
+def _idle_links(request: CheckRequest) -> Outcomes:
     """What a reader of a paste may take for a fault."""
     idle = defaultdict(list)
     for gpu in filter(uses_pcie, request.shown_gpus):
@@ -148,7 +148,7 @@ def _idle_links(request: Request) -> Outcomes:
         yield Note(f"PCIe is at {speed} on {briefly_named(indices)}, which is normal at idle.")
 
 
-def _gpudirect(request: Request) -> Outcomes:
+def _gpudirect(request: CheckRequest) -> Outcomes:
     reading, facts = request.reading, request.reading.host_facts or HostFacts()
     is_logged = reading.nccl and reading.nccl.by(Transport.INFINIBAND, Transport.PLUGIN)
     gpus = capable(request.shown_gpus)

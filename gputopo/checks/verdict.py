@@ -16,11 +16,11 @@ from gputopo.checks.order import order_lines, order_unmet
 from gputopo.checks.rule import (
     COLLECT,
     MEASURE,
+    CheckRequest,
     Judge,
     Note,
     NotTested,
     Outcomes,
-    Request,
 )
 from gputopo.checks.speed import speed_on_one_host
 from gputopo.checks.summary import Openings, first_line, openings
@@ -56,7 +56,7 @@ def check_machine(
     reading = machine.reading
     named = None if gpus is None else as_list(gpus)
     allocated_lost = {gpu.index for gpu in reading.lost if gpu.allocated}
-    request = Request(
+    request = CheckRequest(
         machine=machine,
         gpus=find_gpus(reading, named, skip_lost=True),
         lost=frozenset(allocated_lost if named is None else lost_among(reading, named)),
@@ -126,7 +126,7 @@ def _importance(finding: Finding, is_other_machine: bool) -> tuple[int, bool, bo
     )
 
 
-def _tell_pairing(request: Request, findings: Sequence[Finding]) -> bool:
+def _tell_pairing(request: CheckRequest, findings: Sequence[Finding]) -> bool:
     """Whether the findings leave nothing to say of how the set is linked."""
     faults = [each for each in findings if each.severity != Severity.INFO]
     if request.pairing == Pairing.UNKNOWN and not logs_settle_links(request):
@@ -144,15 +144,15 @@ def _by_cause(gaps: Iterable[NotTested]) -> tuple[str, ...]:
     )
 
 
-def _doubts_of_unmatched_outputs(request: Request) -> Outcomes:
+def _doubts_of_unmatched_outputs(request: CheckRequest) -> Outcomes:
     for machine in request.machine.unmatched:
         if not machine.reading.measurements:
-            alone = Request.for_all_of(machine)
+            alone = CheckRequest.for_all_of(machine)
             remarks = (*unread_parts(alone), *debug_log_remarks(alone))
             yield from (each for each in remarks if isinstance(each, Undecided))
 
 
-def _next_command(request: Request, undecided: Sequence[Undecided]) -> str:
+def _next_command(request: CheckRequest, undecided: Sequence[Undecided]) -> str:
     """Where several are needed, the one that does the work of the others."""
     reading = request.reading
     has_benchmark = reading.measurements or any(part.measurements for part in reading.unmatched)
@@ -169,8 +169,8 @@ class _Scope(NamedTuple):
     """What is judged, apart from the defects."""
 
     remarks: tuple[Judge, ...]
-    openings: Callable[[Request], Openings]
-    next_command: Callable[[Request, Sequence[Undecided]], str]
+    openings: Callable[[CheckRequest], Openings]
+    next_command: Callable[[CheckRequest, Sequence[Undecided]], str]
 
 
 _FIRST = (job_remarks, unexplained, unjudged)

@@ -9,7 +9,7 @@ from gputopo.checks.codes import RULES
 from gputopo.checks.findings import Finding
 from gputopo.checks.islands import with_alternative
 from gputopo.checks.order import is_as_ordered
-from gputopo.checks.rule import COLLECT, Outcome, Request
+from gputopo.checks.rule import COLLECT, CheckRequest, RuleOutcome
 from gputopo.defects import Defect, Effect, Fault, Kind, Undecided, filled
 from gputopo.defects.gpus import GpuMissing
 from gputopo.defects.pairing import Unpaired
@@ -21,15 +21,15 @@ _UNPLACED = Undecided("The input does not show which GPU its fault is on.", COLL
 
 class Said(NamedTuple):
     kind: Kind
-    outcome: Outcome
+    outcome: RuleOutcome
 
 
-def outcomes(request: Request) -> Iterator[Said]:
+def outcomes(request: CheckRequest) -> Iterator[Said]:
     yield from _of_one_output(request)
     yield from _of_unmatched_outputs(request)
 
 
-def _of_one_output(request: Request) -> Iterator[Said]:
+def _of_one_output(request: CheckRequest) -> Iterator[Said]:
     machine, assessment = request.machine, request.assessment
     inside = list(dict.fromkeys([*assessment.defects, *links_lost_since_baseline(request)]))
     seen = {*inside, *assessment.unplaced}
@@ -47,7 +47,7 @@ def _of_one_output(request: Request) -> Iterator[Said]:
     yield from (Said(rule.kind, outcome) for rule in RULES for outcome in rule.judge(request))
 
 
-def _worded(request: Request, defects: Iterable[Defect]) -> Iterator[tuple[Kind, Fault]]:
+def _worded(request: CheckRequest, defects: Iterable[Defect]) -> Iterator[tuple[Kind, Fault]]:
     groups = defaultdict(list)
     for defect in defects:
         groups[type(defect), defect.kind, defect.effect, defect.variety].append(defect)
@@ -77,11 +77,11 @@ def _outside(kind: Kind, fault: Fault) -> Fault:
     )
 
 
-def _of_unmatched_outputs(request: Request) -> Iterator[Said]:
+def _of_unmatched_outputs(request: CheckRequest) -> Iterator[Said]:
     """An output whose GPUs could not be placed is checked alone, so that no fault is lost."""
     for machine in request.machine.unmatched:
         part = machine.reading
-        alone = Request.for_all_of(machine)
+        alone = CheckRequest.for_all_of(machine)
         for kind, outcome in _of_one_output(alone):
             if not isinstance(outcome, Fault) or _effect(kind, outcome) == Effect.NONE:
                 continue
@@ -98,7 +98,7 @@ def _indices(fault: Fault) -> list[int]:
     return sorted({gpu if isinstance(gpu, int) else gpu.index for gpu in fault.gpus})
 
 
-def finding(request: Request, kind: Kind, fault: Fault) -> Finding:
+def finding(request: CheckRequest, kind: Kind, fault: Fault) -> Finding:
     gpus, words, effect = _indices(fault), request.words, _effect(kind, fault)
     headline = filled(fault.headline or kind.headline, gpus, words)
     if ticket := None if fault.is_chosen else fault.ticket or kind.ticket:

@@ -26,7 +26,7 @@ from gputopo.cli import (
     snapshot,
 )
 from gputopo.cli.choosing import CommandWithArguments
-from gputopo.cli.help import Command, Group
+from gputopo.cli.help import AllCommands, Command
 from gputopo.cli.output import ExitStatus, complain
 from gputopo.cli.streams import guard_streams
 from gputopo.errors import GputopoError, UsageError
@@ -55,7 +55,7 @@ _STATUS_OF_ERROR: dict[type, ExitStatus] = {
 }
 
 app = typer.Typer(
-    cls=Group,
+    cls=AllCommands,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

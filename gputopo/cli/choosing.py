@@ -13,7 +13,7 @@ from gputopo.placement.occupancy import Need
 from gputopo.placement.selection import select_gpus
 from gputopo.reading import Reading
 
-Count = Annotated[int, typer.Argument(metavar="N", help="How many GPUs.")]
+SetSize = Annotated[int, typer.Argument(metavar="N", help="How many GPUs.")]
 Available = Annotated[
     str | None,
     typer.Option(

@@ -49,7 +49,7 @@ StepTime = Annotated[
 GradientBytes = Annotated[
     int | None, Option(metavar="N", help="The bytes of one gradient. Default: 4.")
 ]
-Output = Annotated[
+PageFile = Annotated[
     Path | None, options.output_option("Also write a page with curves, as FILE.html.")
 ]
 
@@ -65,7 +65,7 @@ def compare(
     parameters: Parameters = None,
     step_time: StepTime = None,
     gradient_bytes: GradientBytes = None,
-    output: Output = None,
+    output: PageFile = None,
     json: options.Json = False,
 ) -> None:
     """Predict whether a job runs on some machines, how fast, and at what cost.
@@ -80,7 +80,7 @@ def compare(
     comparison = answer(candidates, question)
     if output and page:
         masked = [each._replace(name=without_secrets(each.name)) for each in candidates]
-        shared = answer(masked, question)
+        shared = comparison if masked == candidates else answer(masked, question)
         write_atomically(output, page(masked, shared.summary, shared.machines, shared.notes))
     if json:
         print_json(comparison)

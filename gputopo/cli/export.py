@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gputopo.fleet.criteria import Criteria
 
 
-class _Kind(NamedTuple):
+class _Export(NamedTuple):
     write: Callable[..., Exported] | None  # for one machine
     description: str
     options: tuple[str, ...] = ()
@@ -28,19 +28,19 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "dot": _Kind(graphs.dot, "for Graphviz", ("physical",)),
-    "graphml": _Kind(graphs.graphml, "the whole graph", ("physical",)),
+    "dot": _Export(graphs.dot, "for Graphviz", ("physical",)),
+    "graphml": _Export(graphs.graphml, "the whole graph", ("physical",)),
     # Refusing a machine whose GPUs have vanished would leave its last healthy metrics in place.
-    "prometheus": _Kind(
+    "prometheus": _Export(
         prometheus.metrics,
         "for node_exporter",
         ("count", "require", "ignore", "strict", "expect"),
         needs_gpus=False,
     ),
-    "slurm": _Kind(slurm.gres_conf, "gres.conf"),
-    "slurm-topology": _Kind(None, "topology.conf, from a folder of snapshots"),
-    "k8s-claim": _Kind(kubernetes.claim_template, "a DRA claim template", ("count", "require")),
-    "k8s-labels": _Kind(
+    "slurm": _Export(slurm.gres_conf, "gres.conf"),
+    "slurm-topology": _Export(None, "topology.conf, from a folder of snapshots"),
+    "k8s-claim": _Export(kubernetes.claim_template, "a DRA claim template", ("count", "require")),
+    "k8s-labels": _Export(
         kubernetes.feature_file, "a node-feature-discovery file", ("ignore", "expect")
     ),
 }
@@ -53,11 +53,11 @@ KindName = Annotated[
         help=", ".join(f"{name} ({kind.description})" for name, kind in _KINDS.items()) + ".",
     ),
 ]
-Count = Annotated[
+ClaimCount = Annotated[
     int | None,
     typer.Option(metavar="N", help="k8s-claim: the GPUs for each pod. prometheus: as in check."),
 ]
-Require = Annotated[
+ClaimRequire = Annotated[
     str | None,
     typer.Option(
         metavar="LEVEL",
@@ -78,8 +78,8 @@ def export(
     sample: options.Sample = None,
     build: options.Build = None,
     expect: options.Expect = None,
-    count: Count = None,
-    require: Require = None,
+    count: ClaimCount = None,
+    require: ClaimRequire = None,
     ignore: options.Ignore = None,
     strict: options.Strict = False,
     physical: Physical = False,

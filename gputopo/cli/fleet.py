@@ -19,16 +19,16 @@ Directory = Annotated[
 Mpi = Annotated[
     bool, Option("--mpi", help="First survey the hosts of this mpiexec or srun job, into -o DIR.")
 ]
-Output = Annotated[
+SurveyFolder = Annotated[
     str | None, Option("-o", "--output", metavar="DIR", help="Where rank 0 writes the snapshots.")
 ]
 AllReduce = Annotated[
     bool, Option("--allreduce", help="Also time and verify all-reduces between hosts. Needs CuPy.")
 ]
-Size = Annotated[
+AllReduceSize = Annotated[
     str | None, Option(metavar="BYTES", help="One all-reduce between hosts. Default: 256MiB.")
 ]
-Timeout = Annotated[
+StepTimeout = Annotated[
     float | None,
     Option(
         metavar="SECONDS",
@@ -47,33 +47,35 @@ FailedHosts = Annotated[
 Reasons = Annotated[
     bool, Option("--reasons", help="Like --failed-hosts, with a tab and a reason after each name.")
 ]
-Hostlist = Annotated[
+FailedHostlist = Annotated[
     bool, Option("--hostlist", help="Like --failed-hosts, as a list such as node[01-04,09].")
 ]
-Count = Annotated[int | None, Option(metavar="N", help="Fail a node with fewer GPUs than this.")]
+GpusPerNode = Annotated[
+    int | None, Option(metavar="N", help="Fail a node with fewer GPUs than this.")
+]
 
 
 def fleet(
     directory: Directory = None,
     mpi: Mpi = False,
-    output: Output = None,
+    output: SurveyFolder = None,
     measure: options.Measure = False,
     allreduce: AllReduce = False,
-    size: Size = None,
-    timeout: Timeout = None,
+    size: AllReduceSize = None,
+    timeout: StepTimeout = None,
     duration: options.Duration = None,
     network: options.Network = None,
     switches: options.Switches = None,
     nodes: options.Nodes = None,
     max_age: options.MaxAge = None,
     expect: options.Expect = None,
-    count: Count = None,
+    count: GpusPerNode = None,
     baseline: options.Baseline = None,
     ignore: options.Ignore = None,
     strict: options.Strict = False,
     failed_hosts: FailedHosts = False,
     reasons: Reasons = False,
-    hostlist: Hostlist = False,
+    hostlist: FailedHostlist = False,
     json: options.Json = False,
 ) -> None:
     """Find the failed, slow or miswired nodes among many.

@@ -38,7 +38,7 @@ TASKS = {
 EXAMPLES = {name: lines for commands in TASKS.values() for name, lines in commands.items()}
 
 
-class Group(TyperGroup):
+class AllCommands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for task, names in TASKS.items():

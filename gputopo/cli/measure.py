@@ -40,7 +40,7 @@ Sweep = Annotated[
         "--sweep", help="Time every collective, or those in --tests, from 1KiB up to --size."
     ),
 ]
-Size = Annotated[
+TransferSize = Annotated[
     str | None,
     typer.Option(metavar="BYTES", help="One transfer. Speed is judged from 256MiB, the default."),
 ]
@@ -56,7 +56,7 @@ def measure(
     tests: Tests = None,
     full: Full = False,
     sweep: Sweep = False,
-    size: Size = None,
+    size: TransferSize = None,
     budget: Budget = None,
     duration: options.Duration = None,
     details: options.Details = False,

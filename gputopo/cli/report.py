@@ -22,7 +22,7 @@ from gputopo.render.text import printable
 if TYPE_CHECKING:
     from gputopo.fleet.criteria import Criteria
 
-Output = Annotated[
+ReportFile = Annotated[
     Path,
     options.output_option(
         "End it in .html for a page, .md for a ticket, or .svg or .png for a diagram."
@@ -34,7 +34,7 @@ Identify = Annotated[
 
 
 def report(
-    output: Output,
+    output: ReportFile,
     files: options.Files = None,
     model: options.Model = None,
     sample: options.Sample = None,

@@ -26,7 +26,7 @@ from gputopo.reading.devices import UTILIZATION_PERIOD_SECONDS, Gpu
 
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127  # as shells have them
 
-Command = Annotated[
+UsersCommand = Annotated[
     list[str] | None,
     typer.Argument(metavar="-- COMMAND...", show_default=False, help="What to run on them."),
 ]
@@ -35,8 +35,8 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait until such GPUs are fre
 
 def run(
     context: typer.Context,
-    count: choosing.Count,
-    misplaced: Command = None,
+    count: choosing.SetSize,
+    misplaced: UsersCommand = None,
     available: choosing.Available = None,
     include: choosing.Include = "",
     require: options.Require = None,

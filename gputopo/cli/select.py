@@ -27,7 +27,7 @@ Hostlist = Annotated[
 
 def select(
     context: typer.Context,
-    count: choosing.Count,
+    count: choosing.SetSize,
     files: options.Files = None,
     model: options.Model = None,
     sample: options.Sample = None,

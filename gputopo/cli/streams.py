@@ -21,14 +21,14 @@ def _guarded(stream: TextIO | None, descriptor: int) -> TextIO:
         # Take the number, or the next file to be opened would get what is written to it.
         os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
     return io.TextIOWrapper(
-        io.BufferedWriter(_Stream(descriptor, "w", closefd=False)),
+        io.BufferedWriter(_GuardedFile(descriptor, "w", closefd=False)),
         stream.encoding if stream else "utf-8",
         errors="backslashreplace",
         line_buffering=descriptor == 2 or os.isatty(descriptor),
     )
 
 
-class _Stream(io.FileIO):
+class _GuardedFile(io.FileIO):
     has_failed = False
 
     def write(self, data: Any) -> int:

@@ -28,7 +28,7 @@ _NAMES = {
 }
 
 
-class Path(NamedTuple):
+class MeasuredPath(NamedTuple):
     test: Test
     gpus: tuple[int, ...]  # positions in a Shape
     size_bytes: int | None
@@ -43,15 +43,15 @@ class Gap(NamedTuple):
     found: float
 
 
-Speeds = Mapping[Path, float]
+MeasuredRates = Mapping[MeasuredPath, float]
 
 
-def speeds_of(reading: Reading, shape: Shape) -> dict[Path, float]:
+def speeds_of(reading: Reading, shape: Shape) -> dict[MeasuredPath, float]:
     measurements = reading.measurements
     return {path: measurements[n].gb_per_s or 0 for path, n in comparable(reading, shape).items()}
 
 
-def comparable(reading: Reading, shape: Shape) -> dict[Path, int]:
+def comparable(reading: Reading, shape: Shape) -> dict[MeasuredPath, int]:
     """Where the figures are that verdicts rest on, without any that a busy GPU may explain."""
     positions = {index: position for position, index in enumerate(shape.indices)}
     return {
@@ -61,13 +61,13 @@ def comparable(reading: Reading, shape: Shape) -> dict[Path, int]:
     }
 
 
-def counterpart(path: Path, matching: Matching) -> Path | None:
+def counterpart(path: MeasuredPath, matching: Matching) -> MeasuredPath | None:
     """The same path on the reference machine."""
     gpus = [other for gpu in path.gpus if (other := matching[gpu]) is not None]
     return _path(path.test, gpus, path.size_bytes) if len(gpus) == len(path.gpus) else None
 
 
-def kind_of(path: Path, shape: Shape) -> tuple[Test, bool | None]:
+def kind_of(path: MeasuredPath, shape: Shape) -> tuple[Test, bool | None]:
     """Paths of one kind are about equally noisy."""
     return path.test, shape.pair(*path.gpus).linked if path.test == Test.P2P else None
 
@@ -91,7 +91,7 @@ def is_apart(gap: float, allowed: float) -> bool | None:
 
 
 def gaps_between(
-    reference: Speeds, subject: Speeds, shape: Shape, matching: Matching
+    reference: MeasuredRates, subject: MeasuredRates, shape: Shape, matching: Matching
 ) -> tuple[list[Gap], list[Gap], int]:
     """The subject's rates that differ by more than noise, those in doubt, and how many in all."""
     kinds: dict[object, list[Gap]] = defaultdict(list)
@@ -105,9 +105,10 @@ def gaps_between(
     for alike in kinds.values():
         ratios = [each.found / each.expected for each in alike]
         moved_together = len(ratios) >= _FEWEST_FOR_NOISE and abs(median(ratios) - 1) >= LEAST_GAP
-        noise = {up: max(_noise(alike, up), _noise(everything, up)) for up in (False, True)}
+        fall, rise = (max(_noise(alike, up), _noise(everything, up)) for up in (False, True))
         for each in alike:
-            allowed = LEAST_GAP if moved_together else noise[each.found > each.expected]
+            noise = rise if each.found > each.expected else fall
+            allowed = LEAST_GAP if moved_together else noise
             if apart := is_apart(abs(each.found / each.expected - 1), allowed):
                 gaps.append(each)
             elif apart is None:
@@ -149,5 +150,5 @@ def _text(gaps: Sequence[Gap]) -> str:
     )
 
 
-def _path(test: Test, gpus: Iterable[int], size_bytes: int | None) -> Path:
-    return Path(test, tuple(sorted(gpus) if test == Test.ALLREDUCE else gpus), size_bytes)
+def _path(test: Test, gpus: Iterable[int], size_bytes: int | None) -> MeasuredPath:
+    return MeasuredPath(test, tuple(sorted(gpus) if test == Test.ALLREDUCE else gpus), size_bytes)

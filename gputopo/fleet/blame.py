@@ -7,6 +7,7 @@ switches that are not in doubt themselves.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from statistics import median_high
 from typing import NamedTuple
 
@@ -266,6 +267,7 @@ class Series:
         """If these are each pair's worst results, a fast one clears nobody."""
         return [trial for trial in self.rated if self.share(trial) < _DIP]
 
+    @cached_property
     def failures(self) -> dict[int, list[Trial]]:
         """For each suspect, its failures with partners that are above suspicion."""
         failed = [trial for trial in self.trials if trial.status != Status.OK]

@@ -1,6 +1,5 @@
 """What a fleet is judged against. It is read first, so a typing slip does not cost a survey."""
 
-import os
 from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from gputopo.bandwidth.plan import parse_duration
 from gputopo.checks.codes import known_code
 from gputopo.checks.order import read_order
 from gputopo.errors import UsageError
+from gputopo.files import PathLike
 from gputopo.fleet.hostlists import Hosts, read_hosts
 from gputopo.fleet.switches import Switches, read_switches
 from gputopo.hardware.descriptions import Description
@@ -18,8 +18,6 @@ from gputopo.interconnect import Interconnect
 from gputopo.placement.selection import positive
 from gputopo.reading import moment_of
 from gputopo.reading.network import Network, parse_network
-
-PathLike = str | os.PathLike[str]
 
 _MOST_CLOCK_SKEW = timedelta(minutes=5)
 

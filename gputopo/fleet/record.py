@@ -49,7 +49,7 @@ class WatchedNic(Record, frozen=True, kw_only=True):
     errors: NicErrors
 
 
-class Network(Record, frozen=True, kw_only=True):
+class NetworkTrials(Record, frozen=True, kw_only=True):
     size_bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**50)]
     left_out: tuple[Trial, ...] = ()  # hosts that could not take part, each alone
     whole: Trial | None = None
@@ -66,7 +66,7 @@ class SurveyRecord(Record, frozen=True, kw_only=True):
     version: Literal[1]
     taken_at: str
     hosts: tuple[Host, ...]
-    network: Network | None = None
+    network: NetworkTrials | None = None
     # Surveys that this one replaced, whose all-reduce found a fault that none has tested since.
     earlier: "tuple[SurveyRecord, ...]" = ()
 

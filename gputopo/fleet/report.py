@@ -23,7 +23,7 @@ class FleetFinding(Finding, frozen=True, kw_only=True):
     hosts: tuple[str, ...]
 
 
-class Undecided(Record, frozen=True, kw_only=True):
+class UndecidedHosts(Record, frozen=True, kw_only=True):
     hosts: tuple[str, ...]
     reason: str
 
@@ -121,7 +121,7 @@ class FleetReport(Record, frozen=True, kw_only=True):
     unknown_hosts: tuple[str, ...]
     missing_hosts: tuple[str, ...]
     findings: tuple[FleetFinding, ...]
-    undecided: tuple[Undecided, ...]
+    undecided: tuple[UndecidedHosts, ...]
     cohorts: tuple[Cohort, ...]
     domains: tuple[Domain, ...]
     allreduce: tuple[AllReduceResult, ...]

@@ -11,7 +11,8 @@ from msgspec.structs import asdict
 from gputopo.api.types import Topology
 from gputopo.api.words import RequirementName
 from gputopo.checks.baseline import DomainId
-from gputopo.fleet.criteria import PathLike, read_criteria
+from gputopo.files import PathLike
+from gputopo.fleet.criteria import read_criteria
 from gputopo.fleet.hostlists import Hosts, are_listed
 from gputopo.fleet.judging.folder import load
 from gputopo.fleet.judging.node_check import as_a_whole_node

@@ -40,14 +40,14 @@ class Card(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return abs(gb / self.gb - 1) <= _SAME_SIZE
 
 
-class _Table(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _CardsFile(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cards: tuple[Card, ...]
 
 
 @cache
 def cards() -> tuple[Card, ...]:
     data = Path(__file__).with_name("cards.toml").read_bytes()
-    return msgspec.toml.decode(data, type=_Table).cards
+    return msgspec.toml.decode(data, type=_CardsFile).cards
 
 
 def telling_words(name: str | None) -> set[str]:

@@ -116,7 +116,7 @@ def parse_description(text: str) -> Description:
     return _Parser(" ".join(text.split())).read()
 
 
-class _Size(NamedTuple):
+class _StatedMemory(NamedTuple):
     gb: float
     is_total: bool | None = None  # of all the GPUs; None if the text does not say
 
@@ -125,7 +125,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
         self._facts: dict[str, object] = {}
-        self._sizes: list[_Size] = []
+        self._sizes: list[_StatedMemory] = []
         self._gbit_for_each_gpu = 0.0
         self._is_card = False  # the name of the model has PCIe in it
         plain = re.sub("[\u00d7\u2715*]", "x", re.sub("[\u00ae\u2122]", "", text))
@@ -251,7 +251,7 @@ class _Parser:
         size = rf"({_NUMBER}) ?(G|T(?=I?B))(?:I?B|O)?\b{kind}(?: ?({_EACH})| (?:IN )?(TOTAL)\b)?"
         for match in self._take(size):
             gb = _value(match[1]) * (1000 if match[2] == "T" else 1)
-            self._sizes.append(_Size(gb, True if match[4] else False if match[3] else None))
+            self._sizes.append(_StatedMemory(gb, True if match[4] else False if match[3] else None))
 
     def _numbers_and_words(self) -> tuple[list[str], str, list[str]]:
         """The counts before the card's name, that name, and the counts after it."""
@@ -325,7 +325,7 @@ class _Parser:
         self, before: list[str], after: list[str], found: Sequence[Card], words: str
     ) -> None:
         sizes = {str(card.gb) for card in found if card.gb > _GPUS_OF_A_DGX}
-        self._sizes += (_Size(int(number)) for number in after if number in sizes)  # as in A100-80
+        self._sizes += (_StatedMemory(int(n)) for n in after if n in sizes)  # as in A100-80
         after = [number for number in after if number not in sizes]
         if after and after[-1].startswith("X") and self._is_a_width(after[-1], before, found):
             self._state("width", int(after.pop()[1:]))
@@ -385,7 +385,9 @@ class _Parser:
             raise self._refusal("it gives two sizes of memory", "Give that of one GPU.")
         return next(iter(each), None)
 
-    def _of_one_gpu(self, size: _Size, found: Sequence[Card], count: int, hosts: int) -> int:
+    def _of_one_gpu(
+        self, size: _StatedMemory, found: Sequence[Card], count: int, hosts: int
+    ) -> int:
         shares = [] if size.is_total else [size.gb]
         shares += [] if size.is_total is False else [size.gb / count, size.gb / count / hosts]
         card = next((card for share in shares for card in found if card.has_size(share)), None)

@@ -10,7 +10,7 @@ from gputopo.errors import UsageError
 from gputopo.fleet.hostlists import fold, is_plain
 from gputopo.fleet.judging.verdict import Fleet, NodeStatus
 from gputopo.integrations.exports import Exported
-from gputopo.integrations.prometheus import Sample, exposition
+from gputopo.integrations.prometheus import MetricSample, exposition
 from gputopo.prose import listed
 from gputopo.render.text import printable
 
@@ -78,30 +78,32 @@ def metrics(fleet: Fleet) -> Exported:
     return exposition(_samples(fleet), _HELP)
 
 
-def _samples(fleet: Fleet) -> Iterator[Sample]:
+def _samples(fleet: Fleet) -> Iterator[MetricSample]:
     report, statuses = fleet.report, list(fleet.statuses.values())
     for verdict in Verdict:
-        yield Sample("fleet_verdict", verdict == report.verdict, {"verdict": verdict})
+        yield MetricSample("fleet_verdict", verdict == report.verdict, {"verdict": verdict})
     for status in NodeStatus:
-        yield Sample("fleet_nodes", statuses.count(status), {"status": status})
+        yield MetricSample("fleet_nodes", statuses.count(status), {"status": status})
     for host, status in sorted(fleet.statuses.items()):
-        yield Sample("fleet_node_status", 1, {"host": host, "status": status})
+        yield MetricSample("fleet_node_status", 1, {"host": host, "status": status})
     for host in report.failed_hosts:
-        yield Sample("fleet_node_drain", 1, {"host": host, "reason": report.reasons[host]})
+        yield MetricSample("fleet_node_drain", 1, {"host": host, "reason": report.reasons[host]})
     for finding in report.findings:
         for host in finding.hosts or ("",):
             labels = {"host": host, "code": finding.code, "severity": finding.severity}
-            yield Sample("fleet_finding", 1, {**labels})
+            yield MetricSample("fleet_finding", 1, {**labels})
     for each in report.suspects:
         host = each.hosts[0] if each.part.is_of_one_host else ""
-        yield Sample("fleet_suspect", 1, {"part": each.part, "name": each.name, "host": host})
+        yield MetricSample("fleet_suspect", 1, {"part": each.part, "name": each.name, "host": host})
     for domain in report.domains:
         name = {"cluster_uuid": domain.cluster_uuid, "clique_id": domain.clique_id}
-        yield Sample("fleet_domain_gpus", domain.sound_gpus, name | {"state": "sound"})
-        yield Sample("fleet_domain_gpus", domain.unsound_gpus, name | {"state": "unsound"})
+        yield MetricSample("fleet_domain_gpus", domain.sound_gpus, name | {"state": "sound"})
+        yield MetricSample("fleet_domain_gpus", domain.unsound_gpus, name | {"state": "unsound"})
     for node in fleet.nodes:
         for test, figure in node.slowest().items():
             where: dict[str, object] = {"host": node.host, "test": test}
-            yield Sample("fleet_slowest_bytes_per_second", round(1e9 * figure.gb_per_s), where)
+            yield MetricSample(
+                "fleet_slowest_bytes_per_second", round(1e9 * figure.gb_per_s), where
+            )
             if figure.share is not None:
-                yield Sample("fleet_slowest_to_typical_ratio", round(figure.share, 4), where)
+                yield MetricSample("fleet_slowest_to_typical_ratio", round(figure.share, 4), where)

@@ -15,7 +15,7 @@ from gputopo.placement.choice import NoFitError
 from gputopo.placement.selection import select_gpus
 from gputopo.reading.devices import Gpu
 
-Group = frozenset[int]  # positions in the list of GPUs
+Positions = frozenset[int]  # positions in the list of GPUs
 
 _MOST_GPUS_SEARCHED = 16
 
@@ -41,7 +41,7 @@ class Offers:
         named = [tuple(self._gpus[member] for member in sorted(group)) for group in kept]
         return named, self._was_exhaustive and len(kept) == len(groups)
 
-    def _regions(self) -> list[Group]:
+    def _regions(self) -> list[Positions]:
         """The parts of the node that no acceptable set reaches across."""
         everyone = range(len(self._gpus))
         if self._count == 1:
@@ -52,7 +52,7 @@ class Offers:
             regions = list(map(frozenset, components(everyone, self._neighbours)))
         return [region for region in regions if len(region) >= self._count]
 
-    def _groups_in(self, region: Group) -> Iterator[Group]:
+    def _groups_in(self, region: Positions) -> Iterator[Positions]:
         if self._count == 1 or self._is_full(region):
             yield region
         elif len(region) <= _MOST_GPUS_SEARCHED:
@@ -61,7 +61,7 @@ class Offers:
             self._was_exhaustive = False
             yield from self._disjoint_sets(region)
 
-    def _largest_groups(self, region: Group) -> Iterator[Group]:
+    def _largest_groups(self, region: Positions) -> Iterator[Positions]:
         """A larger group qualifies when it does without each one of its GPUs."""
         groups = set(filter(self._meets, map(frozenset, combinations(region, self._count))))
         while groups:
@@ -70,19 +70,19 @@ class Offers:
             yield from groups - {group - {member} for group in larger for member in group}
             groups = larger
 
-    def _disjoint_sets(self, region: Group) -> Iterator[Group]:
+    def _disjoint_sets(self, region: Positions) -> Iterator[Positions]:
         free = {self._gpus[member].index: member for member in sorted(region)}
         with suppress(NoFitError):
             while len(free) >= self._count:
                 choice = select_gpus(self._machine, self._count, list(free), (), self._required)
                 yield frozenset(free.pop(gpu.index) for gpu in choice.gpus)
 
-    def _spread(self, groups: list[Group], most: int) -> list[Group]:
+    def _spread(self, groups: list[Positions], most: int) -> list[Positions]:
         """Groups that share no GPU come first, so that jobs of one size can fill the node."""
-        kept: list[Group] = []
+        kept: list[Positions] = []
         uses: Counter[int] = Counter()
 
-        def merit(group: Group) -> tuple[float, ...]:
+        def merit(group: Positions) -> tuple[float, ...]:
             used = sum(uses[member] for member in group)
             strands_none = not used and len(group) % self._count == 0
             is_full = self._is_full(group)
@@ -94,17 +94,17 @@ class Offers:
             uses.update(kept[-1])
         return kept
 
-    def _meets(self, group: Group) -> bool:
+    def _meets(self, group: Positions) -> bool:
         return satisfies(group, self._neighbours, self._required)
 
-    def _is_full(self, group: Group) -> bool:
+    def _is_full(self, group: Positions) -> bool:
         return satisfies(group, self._neighbours, Requirement.FULL)
 
-    def _share_linked(self, group: Group) -> float:
+    def _share_linked(self, group: Positions) -> float:
         ends = sum(len(self._neighbours[member] & group) for member in group)
         return ends / max(1, len(group) * (len(group) - 1))
 
-    def _mean_links(self, group: Group) -> float:
+    def _mean_links(self, group: Positions) -> float:
         pairs = combinations((self._gpus[member].index for member in group), 2)
         counts = [self._machine.link_counts[a].get(b, 0) for a, b in pairs]
         return sum(counts) / max(1, len(counts))

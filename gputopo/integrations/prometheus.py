@@ -41,7 +41,7 @@ _HELP = {
 }
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     metric: str
     value: float
     labels: dict[str, object]
@@ -54,7 +54,7 @@ def metrics(reading: Reading, expect: str | None = None, **check_options: Any) -
     return exposition((each._replace(labels=each.labels | origin) for each in samples), _HELP)
 
 
-def exposition(samples: Iterable[Sample], help_texts: Mapping[str, str]) -> Exported:
+def exposition(samples: Iterable[MetricSample], help_texts: Mapping[str, str]) -> Exported:
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
     registry, gauges = CollectorRegistry(), {}
@@ -68,42 +68,44 @@ def exposition(samples: Iterable[Sample], help_texts: Mapping[str, str]) -> Expo
     return Exported(text=generate_latest(registry).decode(), facts={})
 
 
-def _samples(machine: Interconnect, report: CheckResult) -> Iterator[Sample]:
+def _samples(machine: Interconnect, report: CheckResult) -> Iterator[MetricSample]:
     """What is unknown has no sample."""
     reading = machine.reading
     for verdict in Verdict:
-        yield Sample("verdict", verdict == report.verdict, {"verdict": verdict})
+        yield MetricSample("verdict", verdict == report.verdict, {"verdict": verdict})
     for finding in report.findings:
         for gpu in finding.gpus or ("",):
-            yield Sample(
+            yield MetricSample(
                 "finding", 1, {"code": finding.code, "severity": finding.severity, "gpu": gpu}
             )
     if reading.gpus or reading.allocation is not None:
-        yield Sample("gpus", len(reading.gpus), {})
-        yield Sample("gpus_lost", len(reading.lost), {})
+        yield MetricSample("gpus", len(reading.gpus), {})
+        yield MetricSample("gpus_lost", len(reading.lost), {})
     yield from _hardware(reading)
     yield from _health(reading)
     yield from _speeds(machine)
     if moment := moment_of(reading.taken_at):
-        yield Sample("probe_timestamp_seconds", moment.timestamp(), {})
+        yield MetricSample("probe_timestamp_seconds", moment.timestamp(), {})
 
 
-def _hardware(reading: Reading) -> Iterator[Sample]:
+def _hardware(reading: Reading) -> Iterator[MetricSample]:
     for gpu in reading.gpus:
         identity = {"model": gpu.name or "", "uuid": gpu.uuid or "", "pci": gpu.pci or ""}
-        yield Sample("gpu_info", 1, {"gpu": gpu.index, **identity})
+        yield MetricSample("gpu_info", 1, {"gpu": gpu.index, **identity})
         if gpu.nvlinks and gpu.nvlinks.fully_read:
-            yield Sample("gpu_active_links", len(gpu.outward_ports), {"gpu": gpu.index})
+            yield MetricSample("gpu_active_links", len(gpu.outward_ports), {"gpu": gpu.index})
         for peer in reading.gpus:
             link = reading.between(gpu, peer)
             if link.gb_per_s and gpu.index < peer.index:
                 labels = {"gpu": gpu.index, "peer": peer.index, "kind": link.kind}
-                yield Sample("link_nominal_bytes_per_second", 1e9 * link.gb_per_s, {**labels})
+                yield MetricSample("link_nominal_bytes_per_second", 1e9 * link.gb_per_s, {**labels})
 
 
-def _health(reading: Reading) -> Iterator[Sample]:
-    def known(labels: dict[str, object], **values: float | None) -> Iterator[Sample]:
-        return (Sample(name, value, labels) for name, value in values.items() if value is not None)
+def _health(reading: Reading) -> Iterator[MetricSample]:
+    def known(labels: dict[str, object], **values: float | None) -> Iterator[MetricSample]:
+        return (
+            MetricSample(name, value, labels) for name, value in values.items() if value is not None
+        )
 
     for gpu in reading.gpus:
         health, fabric, link = gpu.health, gpu.fabric, gpu.host_link
@@ -124,9 +126,9 @@ def _health(reading: Reading) -> Iterator[Sample]:
         if gpu.nvlinks and gpu.nvlinks.errors is not None:
             for kind in ErrorCounts.__struct_fields__:
                 count = sum(getattr(each.total, kind) for each in gpu.nvlinks.errors)
-                yield Sample("gpu_link_errors", count, {"gpu": gpu.index, "kind": kind})
+                yield MetricSample("gpu_link_errors", count, {"gpu": gpu.index, "kind": kind})
     for lost in (each for each in reading.lost if each.needs_reset):
-        yield Sample("gpu_needs_reset", 1, {"gpu": lost.index})
+        yield MetricSample("gpu_needs_reset", 1, {"gpu": lost.index})
     for nic in reading.nics:
         yield from known(
             {"nic": str(nic)},
@@ -136,10 +138,12 @@ def _health(reading: Reading) -> Iterator[Sample]:
         )
 
 
-def _speeds(machine: Interconnect) -> Iterator[Sample]:
+def _speeds(machine: Interconnect) -> Iterator[MetricSample]:
     for m in sorted(machine.reading.measurements, key=lambda m: m.size_bytes or 0):
         if m.saturates_link:
             labels: dict[str, object] = {"test": m.test, "gpus": ",".join(map(str, m.gpus))}
-            yield Sample("measured_bytes_per_second", 1e9 * (m.gb_per_s or 0), labels)
+            yield MetricSample("measured_bytes_per_second", 1e9 * (m.gb_per_s or 0), labels)
             if expected := expectation_for(machine, m):
-                yield Sample("expected_low_bytes_per_second", round(1e9 * expected.low), labels)
+                yield MetricSample(
+                    "expected_low_bytes_per_second", round(1e9 * expected.low), labels
+                )

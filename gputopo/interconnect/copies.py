@@ -83,11 +83,12 @@ def _over_pcie(routes: Routes, a: Gpu, b: Gpu, link: Link, is_direct: bool | Non
     level = link.pcie_level if link.linked else link.kind
     staged, route = speeds().copies.staged, level or "any route"
     direct = speeds().copies.pcie_peer.get(level or LinkKind.SYS, staged)
-    band, how = {
-        True: (direct, route),
-        False: (staged, "staged through the host"),
-        None: (direct._replace(low=staged.low), f"{route}, if there is peer access"),
-    }[is_direct]
+    if is_direct is None:
+        band, how = direct._replace(low=staged.low), f"{route}, if there is peer access"
+    elif is_direct:
+        band, how = direct, route
+    else:
+        band, how = staged, "staged through the host"
     peak = _peak(limit.nominal, band, f"{limit.description}; {how}", limit.least_nominal)
     return peak._replace(is_range=True)
 

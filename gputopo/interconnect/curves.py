@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gputopo.hardware.speeds import Band, Speeds
-from gputopo.interconnect.paths import PCIE_MEDIA, Between, Path
+from gputopo.interconnect.paths import PCIE_MEDIA, Between, CollectivePath
 from gputopo.reading.measurement import RING_TESTS, Test, bus_bytes
 
 _FEWEST_GPUS_HELPED_BY_NVLS = 5
@@ -41,11 +41,11 @@ class Algorithm(NamedTuple):
         return self.fixed_us / 1e6 + max(self.inside.seconds(size), self.between.seconds(size))
 
 
-def fastest(path: Path, size: float, speeds: Speeds) -> Algorithm:
+def fastest(path: CollectivePath, size: float, speeds: Speeds) -> Algorithm:
     return min(_algorithms(path, speeds), key=lambda algorithm: algorithm.seconds(size))
 
 
-def seconds(path: Path, size: float, speeds: Speeds) -> Band:
+def seconds(path: CollectivePath, size: float, speeds: Speeds) -> Band:
     """The times at the low, typical and high rates."""
     return Band(
         low=_longest(path, size, speeds),
@@ -54,7 +54,7 @@ def seconds(path: Path, size: float, speeds: Speeds) -> Band:
     )
 
 
-def nominal(path: Path) -> float:
+def nominal(path: CollectivePath) -> float:
     """The bus bandwidth of a ring, or an exchange, that ran at the line rate."""
     inside = path.inside.gb_per_s / (_share_inside(path) or 1)
     if path.between is None:
@@ -63,7 +63,7 @@ def nominal(path: Path) -> float:
     return min(inside, _nic_rate(path, between, min(between.gb_per_s, between.pcie_gb_per_s)))
 
 
-def _algorithms(path: Path, speeds: Speeds) -> Iterator[Algorithm]:
+def _algorithms(path: CollectivePath, speeds: Speeds) -> Iterator[Algorithm]:
     """The first is the one that every healthy machine can use."""
     if path.test not in RING_TESTS:
         yield _exchange(path, speeds)
@@ -78,7 +78,7 @@ def _algorithms(path: Path, speeds: Speeds) -> Iterator[Algorithm]:
         yield nvls
 
 
-def _ring(path: Path, speeds: Speeds) -> Algorithm:
+def _ring(path: CollectivePath, speeds: Speeds) -> Algorithm:
     link, network = speeds.links[path.inside.medium], speeds.network
     laps = 2 if path.test == Test.ALLREDUCE else 1
     sent = bus_bytes(path.test, 1, path.ranks)
@@ -92,7 +92,7 @@ def _ring(path: Path, speeds: Speeds) -> Algorithm:
     return Algorithm(fixed_us, Leg(inside, link.ramp_us), Leg(between, network.ramp_us))
 
 
-def _nvls(path: Path, speeds: Speeds) -> Algorithm | None:
+def _nvls(path: CollectivePath, speeds: Speeds) -> Algorithm | None:
     """The switch does the summing, so a GPU sends its data once, and its own part of the sum."""
     link = speeds.links[path.inside.medium]
     if not path.inside.has_nvls or path.gpu_count < _FEWEST_GPUS_HELPED_BY_NVLS:
@@ -102,7 +102,9 @@ def _nvls(path: Path, speeds: Speeds) -> Algorithm | None:
     return Algorithm(link.nvls_launch_us, Leg(inside, link.nvls_ramp_us), uses_nvls=True)
 
 
-def _tree(path: Path, between: Between, in_a_host: Algorithm, speeds: Speeds) -> Algorithm:
+def _tree(
+    path: CollectivePath, between: Between, in_a_host: Algorithm, speeds: Speeds
+) -> Algorithm:
     """Each host sums its own GPUs first. Two hosts then send half as much as a ring would."""
     link, network = speeds.links[path.inside.medium], speeds.network
     inside = in_a_host.inside.seconds_per_gb
@@ -120,7 +122,7 @@ def _tree(path: Path, between: Between, in_a_host: Algorithm, speeds: Speeds) ->
     )
 
 
-def _exchange(path: Path, speeds: Speeds) -> Algorithm:
+def _exchange(path: CollectivePath, speeds: Speeds) -> Algorithm:
     """Every GPU sends straight to its peers."""
     link, network = speeds.links[path.inside.medium], speeds.network
     sent = bus_bytes(path.test, 1, path.ranks)
@@ -137,12 +139,12 @@ def _exchange(path: Path, speeds: Speeds) -> Algorithm:
     )
 
 
-def _kept(path: Path) -> float:
+def _kept(path: CollectivePath) -> float:
     """The share of a message that a GPU copies within its own memory."""
     return 0 if path.test in _TESTS_WITHOUT_A_LOCAL_PART else 1 / path.ranks
 
 
-def _share_inside(path: Path) -> float:
+def _share_inside(path: CollectivePath) -> float:
     """The share of what a GPU sends that goes over its links, and not through a NIC."""
     is_one_slot = path.inside.medium in PCIE_MEDIA  # the way to the NIC is also the way to a peer
     if path.hosts == 1 or (path.gpu_count > 1 and (is_one_slot or path.test == Test.SENDRECV)):
@@ -155,7 +157,7 @@ def _host_rate(between: Between, speeds: Speeds) -> float:
     return min(between.gb_per_s, speeds.network.pcie_share * between.pcie_gb_per_s)
 
 
-def _nic_rate(path: Path, between: Between, host_rate: float) -> float:
+def _nic_rate(path: CollectivePath, between: Between, host_rate: float) -> float:
     """The bus bandwidth that the NICs allow. Only rings spread one GPU's traffic over all."""
     if path.test in RING_TESTS:
         return host_rate
@@ -165,7 +167,7 @@ def _nic_rate(path: Path, between: Between, host_rate: float) -> float:
     return each * (path.ranks - 1) / (path.ranks - path.gpu_count)
 
 
-def _longest(path: Path, size: float, speeds: Speeds) -> float:
+def _longest(path: CollectivePath, size: float, speeds: Speeds) -> float:
     margins, between = speeds.margins, path.between
     worst = path._replace(
         inside=path.inside.at_worst or path.inside,
@@ -189,14 +191,14 @@ def _longest(path: Path, size: float, speeds: Speeds) -> float:
     return max(slow / size_margin, plain.seconds(size) + delay_us / 1e6)
 
 
-def _size_margin(path: Path, size: float, speeds: Speeds) -> float:
+def _size_margin(path: CollectivePath, size: float, speeds: Speeds) -> float:
     is_steady = path.hosts == 1 and path.test in RING_TESTS
     sizes = speeds.margins.middle_sizes if is_steady else speeds.margins.erratic_middle_sizes
     settled = math.log(size / (sizes.from_mib << 20), sizes.to_mib / sizes.from_mib)
     return sizes.margin + (1 - sizes.margin) * min(1, max(0, settled))
 
 
-def _shortest(path: Path, size: float, speeds: Speeds) -> float:
+def _shortest(path: CollectivePath, size: float, speeds: Speeds) -> float:
     link, network = speeds.links[path.inside.medium], speeds.network
     return min(
         Algorithm(

@@ -1,13 +1,10 @@
 """What each GPU is, how it is wired, and how many links it should have here.
 
-The links that each GPU should have:
-
-- Behind an NVSwitch, or one of a bridged pair: All that its model uses, such as 18 on an H100 SXM
-  and 12 on an H100 NVL.
-- A board of four without a switch, or a four-way bridge: One third of the model's links for each
-  other GPU on that board or bridge that your process can see.
-- A full xGMI mesh, such as MI300X: One for each linked GPU in view.
-- An older mesh, such as a DGX-1: As many as the other GPUs, since boards wire these differently.
+Behind an NVSwitch, or in a bridged pair, a GPU should have all the links that its model uses, such
+as 18 on an H100 SXM and 12 on an H100 NVL. On a board of four without a switch, or on a four-way
+bridge, it should have a third of them for each other GPU there that is in view. On a full xGMI
+mesh, such as the MI300X's, it should have one for each linked GPU in view. Boards wire an older
+mesh, such as a DGX-1's, in different ways, so there it should have as many as the other GPUs.
 """
 
 from collections import Counter
@@ -90,10 +87,8 @@ def _wiring(
     if not model.switch:
         return Wiring.MESH if model.form == Form.SXM else None
     # Such a model is either behind a switch, or on a board of four that are all wired together.
-    share, fits_board = (
-        model.links_per_board_peer * model.has_small_board,
-        siblings.in_view < BOARD_SIZE,
-    )
+    share = model.links_per_board_peer if model.has_small_board else 0
+    fits_board = siblings.in_view < BOARD_SIZE
     if not paths:
         is_part_of_board = 0 < len(active) <= share * siblings.linked and len(active) != model.links
         return None if fits_board and is_part_of_board else Wiring.SWITCH

@@ -14,7 +14,7 @@ from gputopo.interconnect import curves
 from gputopo.interconnect.copies import Peak, host_copy, peer_copy
 from gputopo.interconnect.nics import network_of
 from gputopo.interconnect.nominal import usual_machine
-from gputopo.interconnect.paths import ASSUMED, Path, path_of
+from gputopo.interconnect.paths import ASSUMED, CollectivePath, path_of
 from gputopo.interconnect.pcie import slowest_pcie_limit
 from gputopo.interconnect.routes import Routes
 from gputopo.reading import Reading
@@ -86,7 +86,7 @@ def expectation(
     return _slowest_copy(known, test, size) if known and len(known) == len(peaks) else None
 
 
-def along(path: Path, size: float | None, constants: Speeds) -> Expectation:
+def along(path: CollectivePath, size: float | None, constants: Speeds) -> Expectation:
     """For a collective. Without a size, the rates are those of a very large one."""
     counted = float(size or _LARGEST_BYTES)
     seconds = curves.seconds(path, counted, constants)

@@ -1,25 +1,23 @@
 """Says why a GPU has no link to the others of a set, and whether that is a defect.
 
 When a GPU has no link to any other GPU of the set, the first case that fits gives the result. None
-applies if `nvlink-down` or `fabric-not-ready` already gives the cause, or if a GPU of
-the set is in MIG mode.
+applies if `nvlink-down` or `fabric-not-ready` already gives the cause, or if a GPU of the set is in
+MIG mode.
 
-- The model has no NVLink. Or the driver says that the GPU has no NVLink, and that model is not
-  always sold with it: No finding.
-- You have an odd number of bridged GPUs, so one has no partner, and the others are whole pairs:
-  `nvlink-islands`, an info.
-- Its links end at a switch, and so do those of another GPU, but the two cannot reach each other:
-  `nvlink-p2p-disabled`, an error.
-- Its links lead to a GPU that is not in your set: `nvlink-unpaired`, an error.
-- It is a GeForce or workstation card that can take a bridge, such as an RTX 3090 or an RTX A6000:
-  `nvlink-absent`, an info.
-- The model is sold with bridges, as the H100 NVL and the H200 NVL are: `nvlink-unpaired`, an error.
-- The input does not show the state of its links: `nvlink-absent`, a warning, and the verdict is
-  unknown.
-- It is an SXM or GB200 GPU with no active link, and the paste does not show whether the host is a
-  virtual machine: The same.
-- All its links are inactive, because no bridge is fitted or a virtual machine withholds them:
-  `nvlink-absent`, a warning.
+- A model without NVLink gets no finding. Nor does a GPU for which the driver reports none, unless
+  its model is always sold with it.
+- The odd GPU beside whole bridged pairs gets the note `nvlink-islands`.
+- Two GPUs whose links end at a switch, but that cannot reach each other, fail with
+  `nvlink-p2p-disabled`.
+- A GPU whose links lead to one outside the set fails with `nvlink-unpaired`.
+- A GeForce or workstation card that can take a bridge, such as an RTX 3090, gets the note
+  `nvlink-absent`.
+- A model that is sold with bridges, as the H100 NVL and H200 NVL are, fails with `nvlink-unpaired`.
+- If the input does not show the state of its links, it gets the warning `nvlink-absent`, and the
+  verdict is unknown. So does an SXM or GB200 GPU with no active link, in a paste that does not show
+  whether the host is a virtual machine.
+- If all its links are inactive, because no bridge is fitted or a virtual machine withholds them, it
+  gets the warning `nvlink-absent`.
 """
 
 from gputopo.defects import Defect

@@ -1,19 +1,18 @@
 """Fills in what the catalogue knows of a reading's GPUs and links.
 
-In a benchmark's log, links are assumed from the model.
+A benchmark's log does not show the links, so they are assumed from the model.
 
-Cards that are often used without a bridge, such as the RTX A6000, also pass when every pair copies
-at the normal speed of PCIe.
+- GPUs that are built with a switch, or as a full xGMI mesh, have all their links between every
+  pair.
+- V100 modules, four GH200, and H200 NVL cards have their usual mesh, if a collective ran on a whole
+  board, or clearly faster than PCIe allows.
+- Other cards that take a bridge are linked only in the pairs that ran faster than PCIe can. Those
+  that are often used without one, such as the RTX A6000, pass at the normal speed of PCIe too.
+- A pair without peer access is unlinked. So is a pair of NVL cards that was timed alone and ran no
+  faster than PCIe, which gives `nvlink-unpaired` on an H100 NVL.
 
 An assumption meets no `--require`. A pair that was timed alone and ran faster than PCIe can is
 known to be linked, however, so it counts towards pairing and requirements.
-
-- Built with a switch, or a full xGMI mesh: Every pair, with all the model's links.
-- V100 modules, four GH200, and H200 NVL cards: Their usual mesh, if a collective ran on a whole
-  board, or clearly faster than PCIe allows.
-- Other cards that take a bridge: Only the pairs that ran faster than PCIe can.
-- A pair that has no peer access, or a pair of NVL cards that was timed alone and ran no faster than
-  PCIe: Nothing: the pair is unlinked, which gives `nvlink-unpaired` on an H100 NVL.
 """
 
 from functools import lru_cache

@@ -50,7 +50,7 @@ class Between(NamedTuple):
     description: str
 
 
-class Path(NamedTuple):
+class CollectivePath(NamedTuple):
     test: Test
     gpu_count: int  # on each host
     hosts: int
@@ -73,7 +73,7 @@ def path_of(
     hosts: int = 1,
     network: Network | None = None,
     fills_racks: bool = True,
-) -> Path | None:
+) -> CollectivePath | None:
     """For these GPUs on each of some similar hosts. None where the links or NICs are unknown."""
     if len(gpus) * hosts < 2:
         return None
@@ -81,17 +81,19 @@ def path_of(
     if inside is None:
         return None
     if hosts == 1:
-        return Path(test, len(gpus), 1, inside)
+        return CollectivePath(test, len(gpus), 1, inside)
     trays = min(hosts, _trays_in_a_rack(routes, gpus, inside)) if fills_racks else 1
     if trays > 1:
         inside = inside._replace(description=f"{inside.description}, with {trays} hosts to a rack")
     if trays == hosts:
-        return Path(test, len(gpus) * hosts, 1, inside)
+        return CollectivePath(test, len(gpus) * hosts, 1, inside)
     if network is None:
         return None
     racks = -(-hosts // trays)
     trays = -(-hosts // racks)
-    return Path(test, len(gpus) * trays, racks, inside, _between(routes, gpus, network, trays))
+    return CollectivePath(
+        test, len(gpus) * trays, racks, inside, _between(routes, gpus, network, trays)
+    )
 
 
 def can_use_nvls(routes: Routes, gpus: Sequence[Gpu]) -> bool:
@@ -181,10 +183,13 @@ def _over_pcie(routes: Routes, gpus: Sequence[Gpu], is_bridged: bool, why: str) 
     if not (limit := slowest_pcie_limit(routes, gpus)):
         return None
     is_direct = routes.has_peer_access({gpu.index for gpu in gpus})
-    how = {True: "", False: "staged through the host", None: "if there is peer access"}[is_direct]
     is_staged = routes.is_likely_staged(gpus)
-    if is_staged and is_direct is None:
+    if is_direct is not None:
+        how = "" if is_direct else "staged through the host"
+    elif is_staged:
         how = "staged through the host, as is usual for this model"
+    else:
+        how = "if there is peer access"
     likely = "islands" if is_bridged else "staged" if is_staged else "pcie"
     description = "; ".join(filter(None, [limit.description, why, how]))
     at_worst = Inside(likely if is_direct else "staged", limit.least_nominal, description)

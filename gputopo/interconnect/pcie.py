@@ -1,17 +1,17 @@
 """The PCIe link that a GPU should have, and where it falls short of that.
 
-Where PCIe is not fully known:
+An input may show only part of the link.
 
-- A paste: The model's own generation and lanes; `low` allows for one generation less, unless a
-  sibling GPU was measured faster than that.
-- A virtual machine: `low` allows for one generation less, because a virtual machine hides the links
-  between the GPU and the CPU.
-- A slower hop above the GPU, in sysfs: `low` follows that hop.
-- The slot's width is not in sysfs, as in a virtual machine: A server GPU should have at least 8
-  lanes, and an SXM or NVL GPU as many as the others of its model. On other cards, the present width
-  is taken to be by design.
-- Peer access is unknown: `typical` assumes it, except for a collective on GeForce cards, and `low`
-  does not.
+- For a paste, the model's own generation and lanes are assumed. `low` allows for one generation
+  less, unless a sibling GPU was measured faster than that.
+- A virtual machine hides the links between the GPU and the CPU, so there too `low` allows for one
+  generation less.
+- Where sysfs shows a slower hop above the GPU, `low` follows that hop.
+- Where sysfs lacks the slot's width, a server GPU should have at least 8 lanes, and an SXM or NVL
+  GPU as many as the others of its model. On other cards, the present width is taken to be by
+  design.
+- Where peer access is unknown, `low` does not assume it. `typical` does, except for a collective on
+  GeForce cards.
 """
 
 from collections import defaultdict

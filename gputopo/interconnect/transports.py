@@ -11,7 +11,7 @@ from gputopo.jobs.transports import is_on_one_host, uses_sockets_between_hosts
 from gputopo.reading import Reading
 from gputopo.reading.devices import Gpu
 from gputopo.reading.host import HostFacts
-from gputopo.reading.nccl import NETWORK_TRANSPORTS, Connections, Device, NcclJob, Transport
+from gputopo.reading.nccl import NETWORK_TRANSPORTS, Connections, LoggedGpu, NcclJob, Transport
 
 
 def transport_defects(routes: Routes, run: Job | None) -> Iterator[Defect]:
@@ -93,7 +93,7 @@ def gpus_of(routes: Routes, job: NcclJob) -> list[Gpu]:
     return list(dict.fromkeys(filter(None, (_gpu(routes, job, r.device) for r in job.ranks))))
 
 
-def _gpu(routes: Routes, job: NcclJob, device: Device) -> Gpu | None:
+def _gpu(routes: Routes, job: NcclJob, device: LoggedGpu) -> Gpu | None:
     """The hosts of a job are taken to be alike."""
     if device.pci and all(gpu.pci for gpu in routes.gpus):
         return next((gpu for gpu in routes.gpus if gpu.pci == device.pci), None)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gputopo.jobs import faults, signs
 from gputopo.jobs.collectives import odd_ones
 from gputopo.jobs.echoes import EXITS, live, without_aftermath, without_incidents
-from gputopo.jobs.members import Members
+from gputopo.jobs.members import Roster
 from gputopo.jobs.signs import Blames, Cause, Sign, Tier, sign_of, tier_of
 from gputopo.reading import Reading
 from gputopo.reading.base import StrEnum
@@ -54,7 +54,7 @@ class Job:
 
     def __init__(self, reading: Reading, log: JobLog) -> None:
         self._reading, self._log = reading, log
-        self.members = Members(log)
+        self.members = Roster(log)
 
     @cached_property
     def outcome(self) -> Outcome:

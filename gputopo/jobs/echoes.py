@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence, Set
 from msgspec.structs import replace
 
 from gputopo.jobs import signs
-from gputopo.jobs.members import Members
+from gputopo.jobs.members import Roster
 from gputopo.jobs.signs import Sign, Tier, sign_of, tier_of
 from gputopo.reading.job import Clue
 
@@ -53,7 +53,7 @@ def without_incidents(clues: Sequence[Clue], used_nics: Sequence[str]) -> list[C
     return [clue for clue in clues if not is_incident(clue)]
 
 
-def without_aftermath(errors: Sequence[Clue], members: Members) -> list[Clue]:
+def without_aftermath(errors: Sequence[Clue], members: Roster) -> list[Clue]:
     """A scheduler's kill breaks connections, and a scheduler cleans up after a failure."""
     kills = _first_lines(errors, lambda sign: sign in _KILLS)
     cancellations = _first_lines(errors, lambda sign: sign is signs.CANCELLED)
@@ -82,7 +82,7 @@ def _first_lines(clues: Sequence[Clue], fits: Callable[[Sign], bool]) -> dict[in
     return {clue.stream: clue.line or 0 for clue in reversed(clues) if fits(sign_of(clue.sign))}
 
 
-def _with_dead_peers(errors: Sequence[Clue], members: Members) -> list[Clue]:
+def _with_dead_peers(errors: Sequence[Clue], members: Roster) -> list[Clue]:
     """A transfer also gets no answer from a peer that has ended, or that gave up first."""
     seen: dict[str | None, set[Sign]] = defaultdict(set)
     timeouts: dict[tuple[str | None, int], int] = {}

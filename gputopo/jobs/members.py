@@ -14,7 +14,7 @@ from gputopo.reading.job import Clue, Interface, JobLog
 _LOCAL_INTERFACE = re.compile(r"lo$|veth|docker|br-|virbr|cali|cni|flannel|lxc|usb|enx")
 
 
-class Members:
+class Roster:
     def __init__(self, log: JobLog) -> None:
         self._log = log
         self._hosts = dict(log.ranks)

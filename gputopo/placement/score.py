@@ -21,7 +21,7 @@ from gputopo.defects.host_links import PcieNarrow
 from gputopo.hardware.catalogue import Wiring
 from gputopo.hardware.speeds import speeds
 from gputopo.interconnect.expected import along
-from gputopo.interconnect.paths import Path, path_of
+from gputopo.interconnect.paths import CollectivePath, path_of
 from gputopo.placement.pool import CLOSEST, Members, Pool, total
 from gputopo.reading.devices import Gpu
 from gputopo.reading.measurement import Test
@@ -60,7 +60,7 @@ def _share_of_lanes(pool: Pool, members: Members) -> float:
 
 
 @lru_cache(maxsize=256)  # most of a machine's sets have the same path
-def speed_along(path: Path) -> float:
+def speed_along(path: CollectivePath) -> float:
     return along(path, None, speeds()).typical
 
 

@@ -28,7 +28,7 @@ _MOST_CLIQUES = 256
 _BETWEEN_GPUS = (Part.LINKS, Part.PAIR, Part.COLLECTIVE)
 
 
-class _Request(NamedTuple):
+class _SetRequest(NamedTuple):
     size: int
     include: Members = ()
     require: Requirement | None = None
@@ -66,10 +66,10 @@ def select_gpus(
     # Cards that cannot have links form their groups over PCIe.
     is_linkless = tp > 1 and all(machine.model(gpu).form == Form.PLAIN for gpu in usable)
     included = tuple(sorted(map(pool.gpus.index, wanted)))
-    request = _Request(count, included, required, 1 if is_linkless else tp)
+    request = _SetRequest(count, included, required, 1 if is_linkless else tp)
     members = _best(pool, request, prefer_idle)
     if members is None:
-        nearest = _best(pool, _Request(count, request.include), prefer_idle)
+        nearest = _best(pool, _SetRequest(count, request.include), prefer_idle)
         if nearest is None:
             faults = pool.assess_for_job(pool.everyone).with_effect(Effect.BREAKS)
             broken = ["Each has a fault that breaks jobs.", *in_brief(faults, machine.words)]
@@ -139,7 +139,7 @@ def usable_among(
     return [gpu for gpu in offered if gpu.index not in unusable], remarks
 
 
-def _best(pool: Pool, request: _Request, prefer_idle: bool) -> Members | None:
+def _best(pool: Pool, request: _SetRequest, prefer_idle: bool) -> Members | None:
     """The best set that fits, in rank order."""
     sets = set(_fitting(pool, pool.everyone, request))
     busy = {m for m in pool.everyone if prefer_idle and _is_in_use(pool.gpus[m])} - {
@@ -167,7 +167,7 @@ def _is_in_use(gpu: Gpu) -> bool:
     return gpu.is_busy or gpu.has_memory_in_use
 
 
-def _fitting(pool: Pool, free: Members, request: _Request) -> Iterator[Members]:
+def _fitting(pool: Pool, free: Members, request: _SetRequest) -> Iterator[Members]:
     may_have_faults = bool(pool.machine.defects or pool.machine.unmatched)
     needs_links = request.require is not None or request.tp > 1
 

@@ -9,7 +9,7 @@ import msgspec
 
 from gputopo.errors import UsageError, shown
 
-Member = TypeVar("Member", bound="StrEnum")
+EnumMember = TypeVar("EnumMember", bound="StrEnum")
 
 # Decoding enforces these bounds. They are far outside anything that real hardware reports.
 Index = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
@@ -29,7 +29,9 @@ class StrEnum(str, enum.Enum):
     """An enum that equals its value and prints as it."""
 
     @classmethod
-    def named(cls: type[Member], name: object, what: str, among: Sequence[Member] = ()) -> Member:
+    def named(
+        cls: type[EnumMember], name: object, what: str, among: Sequence[EnumMember] = ()
+    ) -> EnumMember:
         """The member that a user means."""
         choices = among or list(cls)
         if name not in choices:

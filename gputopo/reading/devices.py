@@ -165,7 +165,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     free_memory_bytes: Size | None = None
     used_memory_bytes: Size | None = None  # by processes, hidden ones too, and not by the driver
     own_memory_bytes: Size | None = None  # by the process that probed, where NVML lists it
-    # Another process has it in exclusive mode, or its compute mode prohibits all use.
+    # A process has it in exclusive mode, or its compute mode prohibits all use.
     refuses_contexts: bool | None = None
     nvlinks: NvLinks | None = None
     pcie: Pcie | None = None

@@ -34,7 +34,7 @@ class Clue(Record, frozen=True, kw_only=True):
     is_survived: bool = False  # its stream shows that the job went on
 
 
-class Stream(Record, frozen=True, kw_only=True):
+class LogStream(Record, frozen=True, kw_only=True):
     hosts: tuple[str, ...] = ()
     has_finished: bool = False
 
@@ -49,7 +49,7 @@ class Interface(Record, frozen=True, kw_only=True):
 
 class JobLog(Record, frozen=True, kw_only=True):
     clues: tuple[Clue, ...] = ()
-    streams: tuple[Stream, ...] = ()
+    streams: tuple[LogStream, ...] = ()
     rank_count: Count = 0  # zero if the log does not show it
     ranks: tuple[tuple[Index, str | None], ...] = ()  # those that it shows, each with its host
     interfaces: tuple[Interface, ...] = ()

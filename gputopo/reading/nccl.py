@@ -24,17 +24,17 @@ class Lack(StrEnum):
     RDMA_PROVIDER = "rdma-provider"  # libfabric fell back to TCP
 
 
-class Device(Record, frozen=True, kw_only=True):
+class LoggedGpu(Record, frozen=True, kw_only=True):
     """A GPU. Older versions of NCCL log its address only."""
 
     index: Index | None = None  # as nvidia-smi shows it to the process
     pci: str | None = None
 
 
-class Rank(Record, frozen=True, kw_only=True):
+class LoggedRank(Record, frozen=True, kw_only=True):
     number: Index
     host: str | None
-    device: Device
+    device: LoggedGpu
 
 
 class Connections(Record, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class Connections(Record, frozen=True, kw_only=True):
     count: Count
     hosts: tuple[str, ...] = ()  # that logged one
     ranks: tuple[tuple[Index, Index], ...] = ()  # of a large job, only the first pairs
-    devices: tuple[tuple[Device, Device], ...] = ()
+    devices: tuple[tuple[LoggedGpu, LoggedGpu], ...] = ()
     nics: tuple[tuple[str | None, Count], ...] = ()  # the host, and NCCL's number for the NIC there
 
     @property
@@ -58,7 +58,7 @@ class NcclJob(Record, frozen=True, kw_only=True):
     version: str | None = None
     rank_count: Count = 0  # zero if the log does not show it
     host_count: Count = 1  # at the least
-    ranks: tuple[Rank, ...] = ()
+    ranks: tuple[LoggedRank, ...] = ()
     connections: tuple[Connections, ...] = ()
     settings: tuple[tuple[str, str], ...] = ()
     networks: tuple[str, ...] = ()  # those that NCCL chose, whether or not it needed one

@@ -23,7 +23,7 @@ _LARGEST_SMALL_BYTES = 4 * 2**20
 _RATE, _LONGEST_LABEL = "Bus bandwidth, GB/s", 40
 _GREY, _MARKERS = "#616e7c", "os^Dv<"
 
-Series = Mapping[str, Sequence[Measurement]]
+Curves = Mapping[str, Sequence[Measurement]]
 
 
 def collectives_chart(machine: Routes, gpus: Sequence[Gpu], as_sold: Routes | None) -> str | None:
@@ -97,7 +97,7 @@ def _is_small(m: Measurement) -> bool:
     return bool(m.seconds) and (m.size_bytes or 0) <= _LARGEST_SMALL_BYTES
 
 
-def _plot_rates(axes: Axes, curve: Mapping[int, Expectation], series: Series, label: str) -> None:
+def _plot_rates(axes: Axes, curve: Mapping[int, Expectation], series: Curves, label: str) -> None:
     if curve:
         typical, low = [e.typical for e in curve.values()], [e.low for e in curve.values()]
         axes.plot(list(curve), typical, "--", color=_GREY, label=f"{label}: typical")
@@ -112,7 +112,7 @@ def _plot_rates(axes: Axes, curve: Mapping[int, Expectation], series: Series, la
     _decorate(axes, _RATE, _SIZES[::2])
 
 
-def _plot_times(axes: Axes, curve: Mapping[int, Expectation], series: Series) -> None:
+def _plot_times(axes: Axes, curve: Mapping[int, Expectation], series: Curves) -> None:
     """Small messages wait on latency, which a rate hides."""
     sizes = [size for size in _SIZES if size <= _LARGEST_SMALL_BYTES]
     if curve:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gputopo.interconnect.expected import Expectation
 from gputopo.prose import byte_size, listed, rate
-from gputopo.reading.measurement import Test
 from gputopo.render.text import paragraph, sections, table
 from gputopo.workload.communication import CommunicationTime
 from gputopo.workload.comparison import LARGE_BYTES, SMALL_BYTES, Figures
@@ -238,8 +237,7 @@ def _fits(job: LlmJob) -> str:
 def _training_step(job: LlmJob) -> str:
     if job.training_step is None:
         return "-"
-    is_sharded = any(each.test == Test.ALLGATHER for each in job.training_step.collectives)
-    return f"{_duration(job.training_step)}{' (FSDP)' if is_sharded else ''}"
+    return f"{_duration(job.training_step)}{' (FSDP)' if job.is_training_sharded else ''}"
 
 
 def _count(number: float | None) -> str:

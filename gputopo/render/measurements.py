@@ -26,7 +26,7 @@ def measurements_text(machine: Interconnect) -> str:
     measurements = machine.reading.measurements
     if all(m.status in (Status.SKIPPED, Status.ERROR) for m in measurements):
         return "Nothing was measured." if measurements else ""
-    tables = _Tables(machine)
+    tables = _MeasurementTables(machine)
     host, peer, collectives = ([m for m in measurements if m.family == family] for family in Family)
     host.sort(key=lambda m: (list(Test).index(m.test), m.concurrent, m.gpus))
     return sections(
@@ -82,7 +82,7 @@ def _in_words(e: Expectation) -> str:
     return f"Typical {rate(e.typical)}, low {rate(e.low)}{high}"
 
 
-class _Tables:
+class _MeasurementTables:
     def __init__(self, machine: Interconnect) -> None:
         self._machine = machine
 

@@ -1,16 +1,12 @@
 """Which GPUs CUDA or HIP would give this process, and in what order.
 
-What each value of CUDA_VISIBLE_DEVICES gives:
+Without CUDA_VISIBLE_DEVICES the process has every GPU, and with an empty value or `-1` it has none.
+Otherwise it has those that are listed, in that order. An entry is an index, or the start of a UUID.
+Spaces, and text after a number, are ignored. A MIG instance stands for the GPU that holds it, and
+several instances of one GPU count as one.
 
-- Not set: All of them.
-- Empty, or `-1`: None.
-- `2,1`: Those, in that order. Spaces, and text after a number, are ignored.
-- `GPU-8932f937`: The one whose UUID starts with that.
-- `MIG-...`: The GPU that holds that MIG instance. Several instances of one GPU count as one GPU,
-  and it has no NVLink while it is in MIG mode.
-- `0,9,1`, or `all`: Those before the first entry that names no GPU, with the finding
-  `visible-devices-invalid`.
-- `0,1,0`: None, with the same finding.
+The list ends before the first entry that names no GPU, as in `0,9,1` or `all`. A list that repeats
+a GPU gives none. Both get the finding `visible-devices-invalid`.
 
 Indices count in PCI order when all the GPUs are of one model, or when `CUDA_DEVICE_ORDER` is
 `PCI_BUS_ID`. Otherwise a child process asks the CUDA driver for its order. It also asks when
@@ -34,12 +30,12 @@ from gputopo.sources.host.files import encodable, whole_number
 _LEADING_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _UUID_PREFIXES = ("GPU-", "MIG-")
 
-Slot = Gpu | LostGpu
+CountedGpu = Gpu | LostGpu
 _ROCR = "ROCR_VISIBLE_DEVICES"
 
 
-class _Choice(NamedTuple):
-    slots: list[Slot]
+class _Visible(NamedTuple):
+    slots: list[CountedGpu]
     fault: str | None = None
 
 
@@ -50,9 +46,9 @@ def allocate(
     variable = environ.get("CUDA_VISIBLE_DEVICES")
     variable = None if variable is None else encodable(variable)
     # NVML numbers GPUs in PCI order.
-    slots: list[Slot] = sorted([*reading.gpus, *reading.lost], key=lambda slot: slot.index)
+    slots: list[CountedGpu] = sorted([*reading.gpus, *reading.lost], key=lambda slot: slot.index)
     entries = None if variable is None else [entry.strip() for entry in variable.split(",")]
-    choice = _Choice(slots) if entries is None else _choose(entries, slots)
+    choice = _Visible(slots) if entries is None else _choose(entries, slots)
     chosen = [slot for slot in choice.slots if isinstance(slot, Gpu)]
     chosen_indices = {slot.index for slot in choice.slots}
     reading = replace(
@@ -87,9 +83,9 @@ def allocate(
     return _without_order(reading, chosen if len(chosen) == len(slots) or not entries else None)
 
 
-def _choose(entries: Sequence[str], slots: Sequence[Slot]) -> _Choice:
+def _choose(entries: Sequence[str], slots: Sequence[CountedGpu]) -> _Visible:
     gpus = [slot for slot in slots if isinstance(slot, Gpu)]
-    chosen: dict[object, Slot] = {}
+    chosen: dict[object, CountedGpu] = {}
     for position, entry in enumerate(entries):
         slot = _slot_named(entry, slots, gpus)
         if slot is None:
@@ -98,16 +94,16 @@ def _choose(entries: Sequence[str], slots: Sequence[Slot]) -> _Choice:
             fault = (
                 f"The entry {entry!r} names no single GPU. CUDA stops reading there and {effect}."
             )
-            return _Choice(_once_each(chosen), None if is_deliberate else fault)
+            return _Visible(_once_each(chosen), None if is_deliberate else fault)
         # Two MIG instances may share one parent.
         identity = entry if entry.startswith("MIG-") else slot.index
         if identity in chosen:
-            return _Choice([], f"The entry {entry!r} repeats a GPU, so CUDA gets no GPU.")
+            return _Visible([], f"The entry {entry!r} repeats a GPU, so CUDA gets no GPU.")
         chosen[identity] = slot
-    return _Choice(_once_each(chosen))
+    return _Visible(_once_each(chosen))
 
 
-def _slot_named(entry: str, slots: Sequence[Slot], gpus: Sequence[Gpu]) -> Slot | None:
+def _slot_named(entry: str, slots: Sequence[CountedGpu], gpus: Sequence[Gpu]) -> CountedGpu | None:
     if entry.startswith(_UUID_PREFIXES):
         matches = gpus_with_uuid(gpus, entry)
         if not matches:
@@ -118,7 +114,7 @@ def _slot_named(entry: str, slots: Sequence[Slot], gpus: Sequence[Gpu]) -> Slot 
     return slots[int(number[0])] if number and 0 <= int(number[0]) < len(slots) else None
 
 
-def _once_each(chosen: Mapping[object, Slot]) -> list[Slot]:
+def _once_each(chosen: Mapping[object, CountedGpu]) -> list[CountedGpu]:
     return list({slot.index: slot for slot in chosen.values()}.values())
 
 

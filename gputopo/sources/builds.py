@@ -29,7 +29,7 @@ from gputopo.hardware.descriptions import Description
 from gputopo.reading import Reading
 from gputopo.reading.devices import Nic
 from gputopo.reading.network import Network
-from gputopo.sources.samples import Machine, assemble, machine_named
+from gputopo.sources.samples import SampleMachine, assemble, machine_named
 
 _CORES = 64
 _MOST_ON_A_HOST = 16
@@ -53,7 +53,7 @@ def build_machine(described: Description) -> Reading:
     per_socket = count if count <= BOARD_SIZE else -(-count // (2 * BOARD_SIZE)) * BOARD_SIZE
     if model.c2c_links:  # a Grace CPU has one Hopper GPU or two Blackwell ones
         per_socket = 2 if model.switch else 1
-    machine = Machine(
+    machine = SampleMachine(
         name=name,
         sockets=tuple(tuple(range(count)[n : n + per_socket]) for n in range(0, count, per_socket)),
         cores=_CORES,
@@ -164,7 +164,7 @@ def _possible_wirings(name: str, model: GpuModel, count: int) -> dict[Wiring, in
     return switch | ({Wiring.MESH: BOARD_SIZE} if model.has_small_board else {})
 
 
-def _wired(machine: Machine, model: GpuModel, count: int, wiring: Wiring) -> Machine:
+def _wired(machine: SampleMachine, model: GpuModel, count: int, wiring: Wiring) -> SampleMachine:
     """Fewer GPUs than fill a board are part of one, and keep their links to the others."""
     links = model.links or 0
     if wiring == Wiring.SWITCH:

@@ -35,7 +35,7 @@ _MOST_INTEGRATED_SIMDS = 32
 Properties = Mapping[str, int]
 
 
-class _Node(NamedTuple):
+class _KfdNode(NamedTuple):
     number: int
     properties: Properties
     links: list[Properties]
@@ -95,7 +95,7 @@ def read(root: Root) -> Reading | None:
     )
 
 
-def _read_node(root: Root, folder: str, number: int) -> _Node:
+def _read_node(root: Root, folder: str, number: int) -> _KfdNode:
     def properties(path: str) -> Properties:
         lines = (line.partition(" ") for line in root.text(f"{path}/properties").splitlines())
         return {key: n for key, _, value in lines if (n := whole_number(value.strip())) is not None}
@@ -112,10 +112,10 @@ def _read_node(root: Root, folder: str, number: int) -> _Node:
         direct + indirect
     )
     memory_bytes = properties(f"{folder}/mem_banks/0").get("size_in_bytes") or None
-    return _Node(number, own, intact, are_read, memory_bytes, are_read and lists_peers)
+    return _KfdNode(number, own, intact, are_read, memory_bytes, are_read and lists_peers)
 
 
-def _is_given(root: Root, node: _Node) -> bool:
+def _is_given(root: Root, node: _KfdNode) -> bool:
     """ROCm must open /dev/kfd and the GPU's render device. A root with no /dev cannot tell."""
     minor = node.properties.get("drm_render_minor")
     devices = ["kfd"] if minor is None else ["kfd", f"dri/renderD{minor}"]
@@ -123,7 +123,7 @@ def _is_given(root: Root, node: _Node) -> bool:
     return not root.names("dev") or all(can_open)
 
 
-def _cards(nodes: Sequence[_Node]) -> list[list[_Node]]:
+def _cards(nodes: Sequence[_KfdNode]) -> list[list[_KfdNode]]:
     """The partitions of each physical GPU, in PCI order as amd-smi numbers them."""
     by_unique_id = {n.properties.get("unique_id") or -n.number: n.pci for n in nodes if n.pci}
     by_card = defaultdict(list)
@@ -133,11 +133,11 @@ def _cards(nodes: Sequence[_Node]) -> list[list[_Node]]:
     return [sorted(by_card[key], key=lambda node: node.pci is None) for key in sorted(by_card)]
 
 
-def _name(card: Sequence[_Node]) -> str:
+def _name(card: Sequence[_KfdNode]) -> str:
     return amd_name(card[0].properties.get("device_id"))
 
 
-def _direct_xgmi(card: Sequence[_Node]) -> Iterator[Properties]:
+def _direct_xgmi(card: Sequence[_KfdNode]) -> Iterator[Properties]:
     """Peers beyond one hop are listed too, with no bandwidth; partitions list every peer so."""
     own = {node.number for node in card}
     is_mesh = _is_mesh(card)
@@ -149,12 +149,12 @@ def _direct_xgmi(card: Sequence[_Node]) -> Iterator[Properties]:
             yield link
 
 
-def _is_mesh(card: Sequence[_Node]) -> bool:
+def _is_mesh(card: Sequence[_KfdNode]) -> bool:
     """Only GPUs that are built as a full mesh can be partitioned."""
     return len(card) > 1 or model_of(_name(card)).full_mesh
 
 
-def _count_and_rate(card: Sequence[_Node], link: Properties) -> tuple[int, float | None]:
+def _count_and_rate(card: Sequence[_KfdNode], link: Properties) -> tuple[int, float | None]:
     model, reported = model_of(_name(card)), link.get("max_bandwidth", 0) / 1000
     if not reported:
         return 1, model.link_gb_per_s
@@ -164,7 +164,9 @@ def _count_and_rate(card: Sequence[_Node], link: Properties) -> tuple[int, float
     return min(max(count, 1), _MOST_LINKS_TO_A_PEER), reported
 
 
-def _ports(card: Sequence[_Node], cpus: set[int], addresses: Mapping[int, str | None]) -> NvLinks:
+def _ports(
+    card: Sequence[_KfdNode], cpus: set[int], addresses: Mapping[int, str | None]
+) -> NvLinks:
     to_peers = {
         addresses.get(link["node_to"]) or link["node_to"]: link
         for link in _direct_xgmi(card)
@@ -187,7 +189,7 @@ def _ports(card: Sequence[_Node], cpus: set[int], addresses: Mapping[int, str | 
 def _gpu(
     root: Root,
     index: int,
-    card: Sequence[_Node],
+    card: Sequence[_KfdNode],
     cpus: set[int],
     addresses: Mapping[int, str | None],
     ordinals: Mapping[int, int],
@@ -223,7 +225,7 @@ def _gpu(
     )
 
 
-def _link(root: Root, one: tuple[Gpu, list[_Node]], other: tuple[Gpu, list[_Node]]) -> Link:
+def _link(root: Root, one: tuple[Gpu, list[_KfdNode]], other: tuple[Gpu, list[_KfdNode]]) -> Link:
     (a, a_card), (b, b_card) = one, other
     locations = (locate(root, device_folder(gpu.pci)) if gpu.pci else None for gpu in (a, b))
     level = level_between(next(locations), next(locations), is_one_node=False)

@@ -18,7 +18,7 @@ from gputopo.reading.links import LinkKind
 from gputopo.sources.links import PairAnswer, links_between
 
 
-class Machine(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SampleMachine(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The header of `samples.toml` explains the fields."""
 
     name: str
@@ -37,16 +37,16 @@ class Machine(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 @cache
-def _machines() -> dict[str, Machine]:
+def _machines() -> dict[str, SampleMachine]:
     data = Path(__file__).with_name("samples.toml").read_bytes()
-    return msgspec.toml.decode(data, type=dict[str, Machine])
+    return msgspec.toml.decode(data, type=dict[str, SampleMachine])
 
 
 def sample_names() -> tuple[str, ...]:
     return tuple(_machines())
 
 
-def machine_named(name: str) -> Machine:
+def machine_named(name: str) -> SampleMachine:
     if name not in _machines():
         raise UsageError(f"There is no sample {name!r}.\nUse one of: {', '.join(sample_names())}.")
     return _machines()[name]
@@ -56,7 +56,7 @@ def build_sample(name: str) -> Reading:
     return assemble(name, machine_named(name))
 
 
-def assemble(name: str, machine: Machine) -> Reading:
+def assemble(name: str, machine: SampleMachine) -> Reading:
     if (model := model_of(machine.name)).full_mesh:
         board = range((model.links or 0) + 1)
         machine = replace(machine, wires=tuple((a, b, 1) for a, b in combinations(board, 2)))
@@ -76,7 +76,7 @@ def assemble(name: str, machine: Machine) -> Reading:
     )
 
 
-def _gpu(sample_name: str, machine: Machine, index: int, socket: int) -> Gpu:
+def _gpu(sample_name: str, machine: SampleMachine, index: int, socket: int) -> Gpu:
     c2c = HostLink(kind=LinkKind.C2C, link_count=machine.c2c_links)
     stated_memory = machine.memory_gb and reported_bytes(machine.name, machine.memory_gb)
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{sample_name}/{index}")
@@ -99,7 +99,7 @@ def _gpu(sample_name: str, machine: Machine, index: int, socket: int) -> Gpu:
     )
 
 
-def _pcie(machine: Machine) -> Pcie:
+def _pcie(machine: SampleMachine) -> Pcie:
     """A link has the lesser of what the slot and the card support."""
     own, lanes = model_of(machine.name).pcie, lanes_of(machine.name) or FULL_WIDTH
     return Pcie(
@@ -115,7 +115,7 @@ def _address(index: int) -> str:
     return f"{domain:04x}:{0x17 + 0x0C * slot:02x}:00.0"
 
 
-def _nvlinks(machine: Machine, index: int) -> NvLinks:
+def _nvlinks(machine: SampleMachine, index: int) -> NvLinks:
     ends: list[tuple[FarEnd | None, str | None]] = [(FarEnd.SWITCH, None)] * machine.switch_links
     for a, b, count in machine.wires:
         if index in (a, b):
@@ -128,7 +128,7 @@ def _nvlinks(machine: Machine, index: int) -> NvLinks:
     return NvLinks(supported=bool(ports), ports=ports)
 
 
-def _pair(machine: Machine, a: int, b: int) -> PairAnswer:
+def _pair(machine: SampleMachine, a: int, b: int) -> PairAnswer:
     def together(groups: tuple[tuple[int, ...], ...]) -> bool:
         return any(a in group and b in group for group in groups)
 

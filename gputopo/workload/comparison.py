@@ -63,7 +63,7 @@ def figures_of(candidates: Sequence[Candidate], question: Question) -> list[Figu
 def _figures(candidate: Candidate, question: Question) -> Figures:
     name, machine, gpus, named, hosts, price = candidate
     step = question.step_seconds
-    trainer = trainer_of(candidate, question) if step else None
+    trainer = trainer_of(candidate, question) if step or question.model else None
     network = network_of(machine.reading)
     is_real = machine.reading.source != Source.SAMPLE
     report = check_machine(machine, named) if is_real else None
@@ -91,7 +91,7 @@ def _figures(candidate: Candidate, question: Question) -> Figures:
         measured=_measured(machine, gpus),
         verdict=None if report is None else report.verdict,
         summary=None if report is None else report.summary,
-        llm=question.model and Server(candidate, question.model, question).job(),
+        llm=question.model and Server(candidate, question.model, question).job(trainer),
         training=trainer.speedup(step) if trainer and step else None,
         price=price,
     )

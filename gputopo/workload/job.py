@@ -61,6 +61,7 @@ class LlmJob(Record, frozen=True, kw_only=True, omit_defaults=False):
         token: The time that one token spends in collectives.
         prompt: The same for a prompt of 2,048 tokens.
         training_step: The same for a training step over as many, if the optimizer's state fits.
+        is_training_sharded: Whether it fits only if the GPUs share it out, as FSDP does.
     """
 
     tp: int
@@ -82,6 +83,7 @@ class LlmJob(Record, frozen=True, kw_only=True, omit_defaults=False):
     token: CommunicationTime | None
     prompt: CommunicationTime | None
     training_step: CommunicationTime | None
+    is_training_sharded: bool
 
 
 class Server:
@@ -91,7 +93,7 @@ class Server:
         self._candidate, self._model, self._question = candidate, model, question
         self._ranks = cache(candidate.ranks)
 
-    def job(self) -> LlmJob | None:
+    def job(self, trainer: "Trainer | None") -> LlmJob | None:
         """None if the machine has fewer GPUs than the stated `tp`."""
         c, model, load = self._candidate, self._model, self._question.load
         every = serving.layouts(model, len(c.gpus), c.hosts, self._question.tp)
@@ -104,7 +106,6 @@ class Server:
         if step and c.price:
             costs = [c.price / 3600 * 1e6 / tokens * s for s in (step.seconds, step.low, step.high)]
         spilled, spilled_step = self._spilled(layout, room) if room else (None, None)
-        trainer = trainer_of(c, self._question)
         return LlmJob(
             **layout._asdict(),
             fits=room and room.fits,
@@ -123,6 +124,7 @@ class Server:
             token=ranks.time(ranks.activations(model, 1)),
             prompt=ranks.time(ranks.activations(model, PROMPT_TOKENS)),
             training_step=trainer and trainer.ranks.time(trainer.exchanges),
+            is_training_sharded=bool(trainer and trainer.is_sharded),
         )
 
     def _merit(self, layout: Layout) -> tuple[bool, bool, float, int, int]:

@@ -61,7 +61,7 @@ _FULL_LAYER_EVERY = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6, "llama4_text":
 _LEFT_UNQUANTIZED = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
 _BITS_OF_A_METHOD = {"mxfp4": 4.25, "nvfp4": 4.5, "fp4": 4.5, "fp8": 8, "int8": 8}
 
-_Count = Annotated[int, msgspec.Meta(ge=1, le=10**7)]
+_Dimension = Annotated[int, msgspec.Meta(ge=1, le=10**7)]
 _Extra = Annotated[int, msgspec.Meta(ge=0, le=10**7)]
 
 
@@ -129,12 +129,12 @@ class Transformer(NamedTuple):
         return UsageError(f"A tp of {tp} {self.why_not_split(tp)}. Use one of: {sizes}.")
 
 
-class _Shape(msgspec.Struct, kw_only=True):
+class _ConfigFields(msgspec.Struct, kw_only=True):
     model_type: str = ""
-    hidden_size: _Count
+    hidden_size: _Dimension
     num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=10**4)]
-    num_attention_heads: _Count
-    vocab_size: _Count
+    num_attention_heads: _Dimension
+    vocab_size: _Dimension
     num_key_value_heads: _Extra = 0
     multi_query: bool = False
     new_decoder_architecture: bool = True  # False in the Falcons that overstate their KV heads
@@ -182,7 +182,7 @@ def read_transformer(config: Config) -> Transformer:
         if any(fields.get(sign) for sign in signs):
             raise UsageError(f"{name} is of {kind}, which is not supported. {_NEXT_STEP}")
     try:
-        shape = msgspec.convert(fields, _Shape, strict=False)
+        shape = msgspec.convert(fields, _ConfigFields, strict=False)
     except UnicodeError:
         cause = "it holds text that is not valid Unicode"
         raise UsageError(f"{name} is not a model config ({cause}). {_NEXT_STEP}") from None
@@ -195,7 +195,7 @@ def read_transformer(config: Config) -> Transformer:
     return _transformer(shape, quantization)
 
 
-def _transformer(s: _Shape, quantization: Mapping[str, Any]) -> Transformer:
+def _transformer(s: _ConfigFields, quantization: Mapping[str, Any]) -> Transformer:
     layers, table = range(s.num_hidden_layers), s.vocab_size * s.hidden_size
     sparse = sum(_is_sparse(s, layer) for layer in layers)
     expert_width = (s.moe_intermediate_size or s.intermediate_size) if sparse else 0
@@ -277,7 +277,7 @@ def _of_the_language_model(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _attention(s: _Shape) -> int:
+def _attention(s: _ConfigFields) -> int:
     hidden, heads = s.hidden_size, s.num_attention_heads
     if s.kv_lora_rank:
         query = heads * (s.qk_nope_head_dim + s.qk_rope_head_dim)
@@ -288,28 +288,28 @@ def _attention(s: _Shape) -> int:
     return 2 * hidden * _head_size(s) * (heads + _kv_heads(s))
 
 
-def _head_size(s: _Shape) -> int:
+def _head_size(s: _ConfigFields) -> int:
     return s.head_dim or s.hidden_size // s.num_attention_heads or 1
 
 
-def _kv_heads(s: _Shape) -> int:
+def _kv_heads(s: _ConfigFields) -> int:
     if s.multi_query and not s.new_decoder_architecture:
         return 1
     return s.num_key_value_heads or (1 if s.multi_query else s.num_attention_heads)
 
 
-def _has_gate(s: _Shape) -> bool:
+def _has_gate(s: _ConfigFields) -> bool:
     is_gated = s.hidden_act in ("silu", "swiglu") or s.model_type.startswith("gemma")
     return is_gated and bool(s.intermediate_size or s.moe_intermediate_size)
 
 
-def _is_sparse(s: _Shape, layer: int) -> bool:
+def _is_sparse(s: _ConfigFields, layer: int) -> bool:
     is_its_turn = (layer + 1) % max(1, s.decoder_sparse_step) == 0
     is_dense = layer < s.first_k_dense_replace or layer in s.mlp_only_layers
     return s.num_experts > 1 and is_its_turn and not is_dense
 
 
-def _cache(s: _Shape) -> Cache:
+def _cache(s: _ConfigFields) -> Cache:
     layers = s.num_hidden_layers
     window = (s.sliding_window if s.use_sliding_window else 0) or s.attention_chunk_size
     pattern = s.sliding_window_pattern

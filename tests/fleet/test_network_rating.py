@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 import gputopo
-from gputopo.fleet.record import Host, Network, SurveyRecord, Trial
+from gputopo.fleet.record import Host, NetworkTrials, SurveyRecord, Trial
 from gputopo.reading.devices import Nic
 from gputopo.reading.measurement import Status
 from tests import fleets
@@ -32,7 +32,7 @@ def judged(tmp_path):
             version=1,
             taken_at="2026-01-01T00:00:00Z",
             hosts=tuple(Host(name=f"n{number}", file=f"n{number}.json") for number in everyone),
-            network=Network(
+            network=NetworkTrials(
                 size_bytes=2**28, whole=trial(everyone), groups=(pairs,), is_complete=True
             ),
         ).save(tmp_path)

@@ -5,13 +5,14 @@ import random
 import re
 import sys
 from datetime import datetime, timedelta, timezone
+from statistics import NormalDist
 
 import pytest
 from msgspec.structs import replace
 
 import gputopo.fleet
 from gputopo.fleet.judging.network import NetworkVerdict
-from gputopo.fleet.record import Network, Trial, file_names
+from gputopo.fleet.record import NetworkTrials, Trial, file_names
 from gputopo.reading.devices import LostGpu
 from gputopo.reading.measurement import Status
 from tests import fleets
@@ -285,7 +286,7 @@ def network_causes(results, caveat=lambda pair: None):
         )
         for pair, rate in {"ab": 20, "ac": 20, "bc": 20, **results}.items()
     )
-    return causes(NetworkVerdict(Network(size_bytes=1, groups=(trials,)), "abcd", [None] * 4))
+    return causes(NetworkVerdict(NetworkTrials(size_bytes=1, groups=(trials,)), "abcd", [None] * 4))
 
 
 @pytest.mark.parametrize("hosts_with_setting", ["c", "abcd"])
@@ -433,3 +434,11 @@ def test_nics_that_are_all_down_are_no_type_of_hardware(judged):
     whole, down = (reading_of(f"dgx-h100 {fault}") for fault in ("", "nics-unused"))
     nodes = (replace(down if n < 3 else whole, host=f"n{n}") for n in range(8))
     assert judged(*nodes, strict=True).failed_hosts == ("n0", "n1", "n2")
+
+
+def test_nodes_that_scatter_evenly_as_wholes_are_no_outliers(judged):
+    shares = [NormalDist(1, 0.045).inv_cdf((n + 0.5) / 60) for n in range(60)]
+    nodes = [fleets.slowed(node(SXM, f"n{n}", 0.005), share) for n, share in enumerate(shares)]
+    assert min(shares) < 0.9
+    assert judged(*nodes).outliers == ()
+    assert judged(fleets.slowed(node(SXM, "slow", 0.005), 0.6)).failed_hosts == ("slow",)

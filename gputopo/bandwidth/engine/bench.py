@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 
 from cupy.cuda import runtime
 
-from gputopo.bandwidth.engine.device import Device
+from gputopo.bandwidth.engine.device import CudaDevice
 from gputopo.bandwidth.engine.host_memory import HostMemory
 from gputopo.bandwidth.engine.timer import Timer
 from gputopo.bandwidth.plan import result_of
@@ -38,9 +38,9 @@ class PeerAccess:
     """Keeps it on for one peer of each GPU: without an NVSwitch, eight peers is the limit."""
 
     def __init__(self) -> None:
-        self._peer_of: dict[Device, Device] = {}
+        self._peer_of: dict[CudaDevice, CudaDevice] = {}
 
-    def enable(self, a: Device, b: Device) -> bool:
+    def enable(self, a: CudaDevice, b: CudaDevice) -> bool:
         """Turns it on both ways, if the two GPUs support it."""
         if self._peer_of.get(a) is not b:
             self.disable([a, b])
@@ -53,7 +53,7 @@ class PeerAccess:
             self._peer_of.update(directions)
         return True
 
-    def disable(self, devices: Sequence[Device] | None = None) -> None:
+    def disable(self, devices: Sequence[CudaDevice] | None = None) -> None:
         for device, peer in list(self._peer_of.items()):
             if devices is None or device in devices or peer in devices:
                 device.use()
@@ -80,14 +80,14 @@ class Sensors:
 
 
 class Bench:
-    def __init__(self, devices: Mapping[int, Device], sensors: Sensors, send: Send) -> None:
+    def __init__(self, devices: Mapping[int, CudaDevice], sensors: Sensors, send: Send) -> None:
         self._devices, self._send = devices, send
         self.sensors = sensors
         self.peer_access = PeerAccess()
         self.host_memory = HostMemory()
         self.timer = Timer()
 
-    def devices_of(self, cell: Cell) -> tuple[list[Device], int]:
+    def devices_of(self, cell: Cell) -> tuple[list[CudaDevice], int]:
         """The cell's GPUs, and the size that all of them have room for."""
         devices = [self._devices[index] for index in cell.gpus]
         return devices, min(cell.size_bytes or 0, *(device.buffer_bytes for device in devices))

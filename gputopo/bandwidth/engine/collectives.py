@@ -11,7 +11,7 @@ import numpy as np
 from gputopo.bandwidth.collectives import COLLECTIVES, CollectiveSpec
 from gputopo.bandwidth.engine.bench import Bench
 from gputopo.bandwidth.engine.communicators import Communicators, import_nccl
-from gputopo.bandwidth.engine.device import ROOM_FOR_NCCL, SEEDS, Device, NoRoomError
+from gputopo.bandwidth.engine.device import ROOM_FOR_NCCL, SEEDS, CudaDevice, NoRoomError
 from gputopo.bandwidth.engine.timer import (
     new_events,
     seconds_between,
@@ -71,7 +71,7 @@ class Collectives:
             self._team.destroy()
         self._team = None
 
-    def _connect(self, devices: Sequence[Device]) -> Communicators:
+    def _connect(self, devices: Sequence[CudaDevice]) -> Communicators:
         if self._team is None or self._team.devices != devices:
             self.close()
             self._free_bytes = min(device.free_bytes() for device in devices)

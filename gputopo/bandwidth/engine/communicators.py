@@ -9,8 +9,8 @@ from typing import Any
 
 import cupy
 
-from gputopo.bandwidth.collectives import Rank
-from gputopo.bandwidth.engine.device import Device
+from gputopo.bandwidth.collectives import RankBuffers
+from gputopo.bandwidth.engine.device import CudaDevice
 from gputopo.bandwidth.protocol import RankRange, UniqueId
 from gputopo.child import Send
 
@@ -22,7 +22,9 @@ class NcclMissingError(Exception):
 
 
 class Communicators:
-    def __init__(self, devices: Sequence[Device], rank_range: RankRange | None, send: Send) -> None:
+    def __init__(
+        self, devices: Sequence[CudaDevice], rank_range: RankRange | None, send: Send
+    ) -> None:
         self.devices, self._nccl = devices, import_nccl()
         self.rank_count = rank_range.rank_count if rank_range else len(devices)
         first = rank_range.first_rank if rank_range else 0
@@ -32,11 +34,15 @@ class Communicators:
         else:
             self._handles = list(self._nccl.NcclCommunicator.initAll([d.ordinal for d in devices]))
 
-    def queue(self, call: Callable[[Rank], None], chunk_bytes: int) -> None:
+    def queue(self, call: Callable[[RankBuffers], None], chunk_bytes: int) -> None:
         self._nccl.groupStart()
         for (number, device), handle in zip(self.ranks.items(), self._handles, strict=True):
             buffers = device.outgoing, device.incoming
-            call(Rank(handle, number, self.rank_count, *buffers, chunk_bytes, device.stream.ptr))
+            call(
+                RankBuffers(
+                    handle, number, self.rank_count, *buffers, chunk_bytes, device.stream.ptr
+                )
+            )
         self._nccl.groupEnd()
 
     def wait(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gputopo.bandwidth.engine.bench import Bench, skipped_without_peer_access
-from gputopo.bandwidth.engine.device import Device, elements, fresh_seed
+from gputopo.bandwidth.engine.device import CudaDevice, elements, fresh_seed
 from gputopo.bandwidth.engine.host_memory import bound_to
 from gputopo.bandwidth.engine.timer import MOST_ATTEMPTS, Lane, settled_samples, timed_result
 from gputopo.bandwidth.protocol import Task
@@ -30,9 +30,9 @@ _STEP_LINES = 1021
 
 @dataclass
 class Transfer:
-    sender: Device | None  # None is the host
-    receiver: Device | None
-    issuer: Device
+    sender: CudaDevice | None  # None is the host
+    receiver: CudaDevice | None
+    issuer: CudaDevice
     stream: cupy.cuda.Stream
     method: Method | None
     size: int

@@ -53,7 +53,7 @@ def fresh_seed() -> np.uint32:
     return np.uint32(next(SEEDS))
 
 
-class Device:
+class CudaDevice:
     def __init__(self, target: Target, ordinal: int, wanted_bytes: int) -> None:
         self.index, self.cpus, self.ordinal = target.index, target.cpus, ordinal
         self.buffer_bytes = _size_that_fits(wanted_bytes, self.free_bytes())

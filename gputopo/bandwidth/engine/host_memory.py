@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from cupy.cuda import runtime
 
-from gputopo.bandwidth.engine.device import Device
+from gputopo.bandwidth.engine.device import CudaDevice
 
 PORTABLE_AND_MAPPED = 1 | 2
 
@@ -23,7 +23,7 @@ class HostMemory:
         self._pinned: list[tuple[object, int]] = []
         self._pageable: list[np.typing.NDArray[np.uint8]] = []
 
-    def pinned_near(self, devices: Sequence[Device]) -> list[int]:
+    def pinned_near(self, devices: Sequence[CudaDevice]) -> list[int]:
         """One buffer for each entry. Those of earlier calls are no longer valid."""
         spare, self._pinned = self._pinned, []
         for device in devices:
@@ -35,7 +35,7 @@ class HostMemory:
             runtime.freeHost(address)
         return [address for _, address in self._pinned]
 
-    def pageable_near(self, devices: Sequence[Device]) -> list[int]:
+    def pageable_near(self, devices: Sequence[CudaDevice]) -> list[int]:
         self._pageable = []
         for device in devices:
             with bound_to(device.cpus):
@@ -43,7 +43,7 @@ class HostMemory:
         return [array.ctypes.data for array in self._pageable]
 
 
-def _pin(device: Device) -> int:
+def _pin(device: CudaDevice) -> int:
     device.use()
     with bound_to(device.cpus):
         address: int = runtime.hostAlloc(device.buffer_bytes, PORTABLE_AND_MAPPED)

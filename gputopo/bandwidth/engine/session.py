@@ -13,17 +13,17 @@ from gputopo.bandwidth.engine.bench import Bench, Sensors
 from gputopo.bandwidth.engine.collectives import Collectives
 from gputopo.bandwidth.engine.communicators import NcclMissingError
 from gputopo.bandwidth.engine.copies import measure_host_copy, measure_latency, measure_peer_copies
-from gputopo.bandwidth.engine.device import Device, NoRoomError
+from gputopo.bandwidth.engine.device import CudaDevice, NoRoomError
 from gputopo.bandwidth.plan import result_of
 from gputopo.bandwidth.protocol import (
     Finished,
-    Job,
     MissingLibrary,
     Preparing,
     Target,
     Task,
     UnknownArchitecture,
     Unusable,
+    WorkerJob,
     first_line,
 )
 from gputopo.child import Send
@@ -44,7 +44,7 @@ _NEXT_STEPS: dict[int | None, str] = {
 
 
 class Session:
-    def __init__(self, job: Job, send: Send) -> None:
+    def __init__(self, job: WorkerJob, send: Send) -> None:
         self._job, self._send = job, send
         self._collectives = Collectives(job.rank_range, send)
 
@@ -107,7 +107,7 @@ class Session:
                 self._send(Preparing(step=f"setting up GPU{gpu}", gpu=gpu))
                 if ordinal is None:
                     raise LookupError(f"{_RUNTIME} does not list it")
-                devices[gpu] = Device(target, ordinal, wanted_bytes)
+                devices[gpu] = CudaDevice(target, ordinal, wanted_bytes)
             return Bench(devices, Sensors(self._job.targets, self._job.watches_xids), self._send)
         except Exception as error:
             if not runtime.is_hip and _mentions(error, _UNKNOWN_ARCHITECTURE_SIGNS):

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from gputopo.bandwidth.engine.device import Device
+from gputopo.bandwidth.engine.device import CudaDevice
 from gputopo.bandwidth.engine.host_memory import PORTABLE_AND_MAPPED
 from gputopo.bandwidth.plan import result_of
 from gputopo.reading.measurement import Cell, Measurement, Status
@@ -31,7 +31,7 @@ class GateExpiredError(Exception):
 class Lane(NamedTuple):
     """A stream, and a call that queues one transfer on it."""
 
-    device: Device
+    device: CudaDevice
     stream: cupy.cuda.Stream
     queue: Callable[[], None]
 
@@ -91,7 +91,7 @@ class Timer:
         )
 
 
-def new_events(device: Device, count: int) -> list[cupy.cuda.Event]:
+def new_events(device: CudaDevice, count: int) -> list[cupy.cuda.Event]:
     device.use()
     return [cupy.cuda.Event() for _ in range(count)]
 

@@ -140,7 +140,8 @@ def _standing(variant: NodeGroup) -> tuple[float, ...]:
 def _wealth(shape: Shape) -> tuple[float, ...]:
     gpus = shape.gpus
     links = sum(gpu.links or 0 for gpu in gpus)
-    paths = sum((pair.link_count or 0) + bool(pair.peer_access) for pair in shape.pairs)
+    paths = sum(pair.link_count or 0 for pair in shape.pairs)
+    paths += sum(1 for pair in shape.pairs if pair.peer_access)
     lanes = sum((gpu.pcie_width or 0) * (gpu.pcie_generation or 1) for gpu in gpus)
     rates = sum(gpu.link_rate or 0 for gpu in gpus)
     return len(gpus), links, paths, lanes, rates, sum(bool(gpu.gpudirect) for gpu in gpus)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence, Set
 from gputopo.checks.baseline import DomainId, nvlink_domain_split
 from gputopo.defects import Actor
 from gputopo.fleet.judging.nodes import Node
-from gputopo.fleet.report import Domain, FleetFinding, Undecided
+from gputopo.fleet.report import Domain, FleetFinding, UndecidedHosts
 from gputopo.hardware.catalogue import MOST_IN_A_RACK
 from gputopo.prose import counted
 
@@ -69,10 +69,12 @@ class Domains:
         for outside, are_most in self._outside():
             yield from (_finding(node, None, message) for node in outside if not are_most)
 
-    def undecided(self) -> Iterator[Undecided]:
+    def undecided(self) -> Iterator[UndecidedHosts]:
         for outside, are_most in self._outside():
             if are_most and outside:
-                yield Undecided(hosts=tuple(sorted(n.host for n in outside)), reason=_MOST_OUTSIDE)
+                yield UndecidedHosts(
+                    hosts=tuple(sorted(n.host for n in outside)), reason=_MOST_OUTSIDE
+                )
 
     def _outside(self) -> Iterator[tuple[list[Node], bool]]:
         """For each model that some rack has: its nodes outside any, and whether most are."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gputopo.fleet.record import Trial
 from gputopo.hardware.speeds import Speeds, speeds
 from gputopo.interconnect.expected import Expectation, along
-from gputopo.interconnect.paths import Inside, Path
+from gputopo.interconnect.paths import CollectivePath, Inside
 from gputopo.reading.measurement import SMALLEST_JUDGED_IN_A_LOG, Status
 
 
@@ -16,7 +16,10 @@ class Floors:
     """`paths` has each host's path to one like host, or None where its NICs are unknown."""
 
     def __init__(
-        self, paths: Sequence[Path | None], size_bytes: int, rail_counts: Mapping[int, int]
+        self,
+        paths: Sequence[CollectivePath | None],
+        size_bytes: int,
+        rail_counts: Mapping[int, int],
     ) -> None:
         self._paths, self._size_bytes, self._rail_counts = paths, size_bytes, rail_counts
         self._along = cache(self._expected_along)
@@ -33,7 +36,7 @@ class Floors:
         expected = self.expected(trial)
         return expected.low if expected else 0
 
-    def _expected_along(self, path: Path, rails: int, hosts: int) -> Expectation:
+    def _expected_along(self, path: CollectivePath, rails: int, hosts: int) -> Expectation:
         if hosts > 2:
             return along(path._replace(hosts=hosts), self._size_bytes, speeds())
         network = speeds().network
@@ -44,7 +47,7 @@ class Floors:
         return replace(expected, typical=min(expected.typical, expected.nominal * network.share))
 
 
-def _on_one_rail(path: Path, rails: int) -> Path:
+def _on_one_rail(path: CollectivePath, rails: int) -> CollectivePath:
     if path.between is None:
         return path
     rate = min(path.between.nic_gb_per_s, path.between.gb_per_s / rails)

@@ -19,11 +19,11 @@ from gputopo.fleet.blame import (
     rate_of,
 )
 from gputopo.fleet.judging.floors import Floors
-from gputopo.fleet.record import Network, Trial
-from gputopo.fleet.report import AllReduceResult, FleetFinding, Suspect, Undecided, some_hosts
+from gputopo.fleet.record import NetworkTrials, Trial
+from gputopo.fleet.report import AllReduceResult, FleetFinding, Suspect, UndecidedHosts, some_hosts
 from gputopo.fleet.switches import Switches
 from gputopo.hardware.rdma import over_their_limits
-from gputopo.interconnect.paths import Path
+from gputopo.interconnect.paths import CollectivePath
 from gputopo.prose import byte_size, counted, listed, rate
 from gputopo.reading.devices import Nic
 from gputopo.reading.measurement import FAULT_STATUSES, SMALLEST_JUDGED_IN_A_LOG, Status
@@ -39,9 +39,9 @@ _WITH_SOUND_PARTNERS = "partners that work with others"
 class NetworkVerdict:
     def __init__(
         self,
-        network: Network,
+        network: NetworkTrials,
         names: Sequence[str],
-        paths: Sequence[Path | None],
+        paths: Sequence[CollectivePath | None],
         switches: Switches | None = None,
     ) -> None:
         self._network, self._names = network, names
@@ -53,7 +53,7 @@ class NetworkVerdict:
         self._floors = Floors(paths, network.size_bytes, rail_counts)
         self.findings: list[FleetFinding] = []
         self.suspects: list[tuple[str, Suspect]] = []  # each with the code of its finding
-        self.undecided: list[Undecided] = []
+        self.undecided: list[UndecidedHosts] = []
         self.not_tested: list[str] = []
         self.notes: list[str] = []
         self._failing: set[int] = set()
@@ -142,9 +142,9 @@ class NetworkVerdict:
                 self._find(kind, (), message, _MEND_SWITCH)
                 name = each.leaf or self._spine_of(each.trials) or "spine"
                 self._suspect(kind, each.part, name, self._named(each.hosts))
-        failed_rails = Counter(host for series in rails for host in series.failures())
+        failed_rails = Counter(host for series in rails for host in series.failures)
         for series in every:
-            for host, trials in sorted(series.failures().items()):
+            for host, trials in sorted(series.failures.items()):
                 if len(trials) >= PARTNERS_TO_CONFIRM and host not in self._failing:
                     self._failing.add(host)
                     is_one_nic = 2 * failed_rails[host] <= len(self._nics[host])
@@ -354,7 +354,7 @@ class NetworkVerdict:
         )
 
     def _cannot_tell(self, hosts: Iterable[int], reason: str) -> None:
-        if (case := Undecided(hosts=self._named(hosts), reason=reason)) not in self.undecided:
+        if (case := UndecidedHosts(hosts=self._named(hosts), reason=reason)) not in self.undecided:
             self.undecided.append(case)
 
     def _named(self, hosts: Iterable[int]) -> tuple[str, ...]:

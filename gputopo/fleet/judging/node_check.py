@@ -16,7 +16,7 @@ from gputopo.defects import Actor, Defect, Severity
 from gputopo.defects.network import NicDown, NicFailing, NicSlow, NicUnmanaged
 from gputopo.defects.transfers import BadTransfer
 from gputopo.differences.shape import shape_of
-from gputopo.differences.speeds import Path, comparable
+from gputopo.differences.speeds import MeasuredPath, comparable
 from gputopo.fleet.criteria import Criteria
 from gputopo.fleet.judging.nodes import (
     Figure,
@@ -42,7 +42,7 @@ _MOST_KINDS_KEPT = 512
 _FASTER_THAN_ANY_LINK = 1e6  # GB/s
 
 
-class _Kind(NamedTuple):
+class _Likeness(NamedTuple):
     """Nodes that differ only in their names and in figures that no check would remark on."""
 
     node: Node
@@ -54,7 +54,7 @@ class NodeChecker:
     def __init__(self, criteria: Criteria, has_trials: bool) -> None:
         self._criteria, self._has_trials = criteria, has_trials
         self._shared: dict[Any, Any] = {}
-        self._kinds: dict[bytes, _Kind] = {}
+        self._kinds: dict[bytes, _Likeness] = {}
 
     def node(self, host: str, file: str, reading: Reading, why_unmeasured: str | None) -> Node:
         key = msgspec.msgpack.encode([_without_identity(reading), why_unmeasured])
@@ -81,7 +81,9 @@ class NodeChecker:
         has_baseline = bool(baseline and baseline.reading.measurements and reading.measurements)
         return has_baseline or any(m.is_logged for m in reading.measurements)
 
-    def _check(self, reading: Reading, why_unmeasured: str | None, like: _Kind | None) -> _Kind:
+    def _check(
+        self, reading: Reading, why_unmeasured: str | None, like: _Likeness | None
+    ) -> _Likeness:
         criteria, machine = self._criteria, as_a_whole_node(reading)
         report = check_machine(
             machine,
@@ -121,9 +123,9 @@ class NodeChecker:
             lacks_subnet_manager=any(isinstance(each, NicUnmanaged) for each in defects),
             measured_faults=_measured_faults(machine, report.findings),
         )
-        return _Kind(node, list(compared.values()), like.floors if like else _floors(machine))
+        return _Likeness(node, list(compared.values()), like.floors if like else _floors(machine))
 
-    def _path(self, machine: Interconnect, reading: Reading) -> paths.Path | None:
+    def _path(self, machine: Interconnect, reading: Reading) -> paths.CollectivePath | None:
         """The survey's all-reduce ran on the GPUs that its probe was allocated."""
         network = self._criteria.network or network_of(reading)
         gpus = reading.allocated
@@ -140,7 +142,9 @@ class NodeChecker:
         return shared
 
 
-def _figure(machine: Interconnect, path: Path, m: Measurement, defects: Sequence[Defect]) -> Figure:
+def _figure(
+    machine: Interconnect, path: MeasuredPath, m: Measurement, defects: Sequence[Defect]
+) -> Figure:
     """Against the links that the node should have, and not those that are left."""
     if (expected := expectation_for(machine, m)) is None:
         return Figure(path, None, None)

@@ -51,7 +51,7 @@ class MeasuredFault(NamedTuple):
 class Figure(NamedTuple):
     """What a measured rate is of, and what a healthy machine gives there."""
 
-    path: speeds.Path
+    path: speeds.MeasuredPath
     typical: float | None
     low: float | None
 
@@ -81,7 +81,7 @@ class Node:
     is_virtual: bool = False
     is_sample: bool = False
     sign_of_partial_view: str | None = None
-    path: paths.Path | None = None  # of an all-reduce with one like host, over the NICs
+    path: paths.CollectivePath | None = None  # of an all-reduce with one like host, over the NICs
     taken_at: datetime | None = None
     sighting: Sighting | None = None  # None without UUIDs and a credible date
     measured: frozenset[MeasuredCell] = frozenset()

@@ -7,7 +7,7 @@ from gputopo.checks.baseline import fleet_outlier
 from gputopo.checks.findings import Finding
 from gputopo.defects import Actor, blame
 from gputopo.differences.machines import Matching, partial_view_text
-from gputopo.differences.speeds import FEWEST_TO_COMPARE, Gap, Path, counterpart, gaps_text
+from gputopo.differences.speeds import FEWEST_TO_COMPARE, Gap, MeasuredPath, counterpart, gaps_text
 from gputopo.fleet.judging.cohorts import Member, NodeGroup
 from gputopo.fleet.judging.nodes import Node
 from gputopo.fleet.report import some_hosts
@@ -100,9 +100,9 @@ class Outliers:
             self.notes.append(remark)
 
 
-def _columns(members: Sequence[Member]) -> tuple[list[Path], list[list[int]]]:
+def _columns(members: Sequence[Member]) -> tuple[list[MeasuredPath], list[list[int]]]:
     """The cohort's paths, and for each member the column of each of its figures, or -1."""
-    columns: dict[Path, int] = defaultdict(lambda: len(columns))
+    columns: dict[MeasuredPath, int] = defaultdict(lambda: len(columns))
     layouts: dict[tuple[int, Matching], list[int]] = {}
     for node, comparison in members:
         if (key := (id(node.figures), comparison.matching)) not in layouts:

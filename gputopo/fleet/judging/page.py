@@ -22,7 +22,7 @@ _TITLES = {
 }
 
 
-class _Row(NamedTuple):
+class _NodeRow(NamedTuple):
     host: str
     status: NodeStatus
     figures: dict[str, Slowest]
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 
 def fleet_html(fleet: Fleet) -> str:
     order = list(NodeStatus)
-    rows = [_Row(node.host, fleet.statuses[node.host], node.slowest()) for node in fleet.nodes]
+    rows = [_NodeRow(node.host, fleet.statuses[node.host], node.slowest()) for node in fleet.nodes]
     rows.sort(key=lambda row: (order.index(row.status), row.host))
     measured = dict.fromkeys(test for row in rows for test in row.figures)
     tests = [test for test in {**_TITLES, **measured} if test in measured]

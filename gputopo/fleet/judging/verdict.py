@@ -17,8 +17,9 @@ from gputopo.defects import Severity
 from gputopo.defects.network import NicDown
 from gputopo.differences.speeds import FEWEST_TO_COMPARE
 from gputopo.errors import ParseError, UsageError
+from gputopo.files import PathLike
 from gputopo.fleet.blame import NetworkPart
-from gputopo.fleet.criteria import Criteria, PathLike, read_criteria
+from gputopo.fleet.criteria import Criteria, read_criteria
 from gputopo.fleet.hostlists import Hosts, are_listed
 from gputopo.fleet.judging.cohorts import NodeGroup, cohorts_of
 from gputopo.fleet.judging.domains import Domains
@@ -34,7 +35,7 @@ from gputopo.fleet.report import (
     FleetFinding,
     FleetReport,
     Suspect,
-    Undecided,
+    UndecidedHosts,
     some_hosts,
 )
 from gputopo.prose import briefly_named, counted, listed
@@ -95,7 +96,7 @@ def check(
 
 
 def judge(directory: Path, criteria: Criteria) -> Fleet:
-    tally, contents = _Tally(criteria), contents_of(directory)
+    tally, contents = _ReportBuilder(criteria), contents_of(directory)
     records = tally.add_contents(contents)
     every = list(read_nodes(contents, criteria, records))
     if not every and not criteria.nodes:
@@ -120,11 +121,11 @@ def judge(directory: Path, criteria: Criteria) -> Fleet:
     return tally.conclude(directory, nodes, cohorts, domains)
 
 
-class _Tally:
+class _ReportBuilder:
     def __init__(self, criteria: Criteria) -> None:
         self._criteria = criteria
         self._findings: list[FleetFinding] = []
-        self.undecided: list[Undecided] = []
+        self.undecided: list[UndecidedHosts] = []
         self._not_tested: list[str] = []
         self.notes: list[str] = []
         self._allreduce: tuple[AllReduceResult, ...] = ()
@@ -158,7 +159,7 @@ class _Tally:
                 doubts.append(f"{file} is unusable: {error.cause}. {error.next_step}")
         for name in contents.unreadable:
             doubts.append(f"The subfolder {name} cannot be read. Check its permissions.")
-        self.undecided += (Undecided(hosts=(), reason=reason) for reason in doubts)
+        self.undecided += (UndecidedHosts(hosts=(), reason=reason) for reason in doubts)
         if others := contents.others:
             self._caveats.append(
                 f"Left out, as hidden or no snapshot: {_files_and_folders(others)} "
@@ -171,7 +172,7 @@ class _Tally:
         untested: dict[str, list[str]] = defaultdict(list)
         for node in nodes:
             self._findings += (_on(node, finding) for finding in node.findings)
-            self.undecided += (Undecided(hosts=(node.host,), reason=r) for r in node.undecided)
+            self.undecided += (UndecidedHosts(hosts=(node.host,), reason=r) for r in node.undecided)
             self._suspects += (
                 Suspect(part=NetworkPart.NIC, name=nic, hosts=(node.host,)) for nic in node.bad_nics
             )
@@ -210,7 +211,7 @@ class _Tally:
             outliers = Outliers(cohort)
             self._findings += (_on(node, finding) for node, finding in outliers.findings)
             self.undecided += (
-                Undecided(hosts=(node.host,) if node else (), reason=reason)
+                UndecidedHosts(hosts=(node.host,) if node else (), reason=reason)
                 for node, reason in outliers.doubts
             )
             self.notes += [*outliers.notes, *_other_drivers(cohort)]
@@ -378,10 +379,10 @@ def _one_for_each_cause(findings: Iterable[FleetFinding]) -> tuple[FleetFinding,
 
 
 def _one_for_each_reason(
-    undecided: Iterable[Undecided], leaving_out: Collection[str]
-) -> tuple[Undecided, ...]:
+    undecided: Iterable[UndecidedHosts], leaving_out: Collection[str]
+) -> tuple[UndecidedHosts, ...]:
     hosts: dict[str, list[str]] = defaultdict(list)
     for each in undecided:
         if (left := [host for host in each.hosts if host not in leaving_out]) or not each.hosts:
             hosts[each.reason] += left
-    return tuple(Undecided(hosts=tuple(sorted(names)), reason=r) for r, names in hosts.items())
+    return tuple(UndecidedHosts(hosts=tuple(sorted(names)), reason=r) for r, names in hosts.items())

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from gputopo.bandwidth.protocol import RailEnd, RankRange, UniqueId
 from gputopo.fleet.blame import PARTNERS_TO_CONFIRM, Leaves, Series
-from gputopo.fleet.record import Network, Trial, WatchedNic
+from gputopo.fleet.record import NetworkTrials, Trial, WatchedNic
 from gputopo.fleet.surveying.dispatch import Dispatcher
 from gputopo.fleet.surveying.leader import Answer, Failed, Reduce, Reduced
-from gputopo.fleet.surveying.pairs import RETESTS, Pair, neighbours, opening_rounds, retests
+from gputopo.fleet.surveying.pairs import RETESTS, HostPair, neighbours, opening_rounds, retests
 from gputopo.fleet.switches import Switches
 from gputopo.reading.health import NicErrors
 from gputopo.reading.measurement import Status
@@ -50,7 +50,7 @@ class AllReduceRounds:
         self._nic_errors: dict[int, dict[str, NicErrors]] = {}
         self._domain_sizes = Counter(surveyed.domains for surveyed in hosts.values())
 
-    def run(self, duration: float | None = None) -> Network:
+    def run(self, duration: float | None = None) -> NetworkTrials:
         # Alone first, or one host without NCCL would keep all the others waiting.
         able = [host for host, surveyed in self._hosts.items() if surveyed.gpus]
         alone = self._round([(host,) for host in able]) if len(able) > 1 else []
@@ -67,7 +67,7 @@ class AllReduceRounds:
         worst, repeats = self._repeat(kinds, duration) if duration else ([], 0)
         left_out = [trial for trial in alone if trial.status != Status.OK]
         left_out += [self._outcome(host, None) for host in ready if not self._is_listening(host)]
-        return Network(
+        return NetworkTrials(
             size_bytes=self._size_bytes,
             left_out=tuple(left_out),
             whole=whole,
@@ -111,7 +111,7 @@ class AllReduceRounds:
         group_of = {host: groups[n] for n, hosts in enumerate(kinds) for host in hosts}
         leaves = self._leaves(list(group_of), rail)
 
-        def play(pairs_by_kind: Sequence[Sequence[Pair] | None]) -> None:
+        def play(pairs_by_kind: Sequence[Sequence[HostPair] | None]) -> None:
             pairs = [pair for pairs in pairs_by_kind for pair in pairs or ()]
             for trial in self._round([p for p in pairs if all(map(self._is_listening, p))], rail):
                 group_of[trial.hosts[0]].append(trial)

@@ -16,8 +16,8 @@ from gputopo.bandwidth.protocol import RailEnd
 from gputopo.checks.baseline import domains_of
 from gputopo.checks.findings import Verdict
 from gputopo.errors import GputopoError, ParseError, UsageError, seconds_or_none
-from gputopo.files import check_not_input, write_atomically
-from gputopo.fleet.criteria import PathLike, read_criteria
+from gputopo.files import PathLike, check_not_input, write_atomically
+from gputopo.fleet.criteria import read_criteria
 from gputopo.fleet.judging.folder import load
 from gputopo.fleet.judging.history import current_surveys, faults_of, uncleared
 from gputopo.fleet.judging.node_check import NodeChecker
@@ -25,7 +25,7 @@ from gputopo.fleet.judging.verdict import judge
 from gputopo.fleet.record import (
     RECORD_FILE,
     Host,
-    Network,
+    NetworkTrials,
     SurveyRecord,
     digest_of,
     file_names,
@@ -111,7 +111,7 @@ def survey(
         ]
         for file in (RECORD_FILE, *file_names(world.leaders.values())):
             check_not_input(Path(directory, file), inputs)
-        trials = Network(size_bytes=parse_size(size)) if allreduce else None
+        trials = NetworkTrials(size_bytes=parse_size(size)) if allreduce else None
         run = _Survey(Path(directory), dispatcher, world.leaders, trials)
         seconds = timeout or (_MEASURE_SECONDS if measure else _PROBE_SECONDS)
         own = lasting if measure else None
@@ -132,7 +132,7 @@ class _Survey:
         directory: Path,
         dispatcher: Dispatcher,
         leaders: dict[int, str],
-        network: Network | None,
+        network: NetworkTrials | None,
     ) -> None:
         self._directory, self._dispatcher, self._network = directory, dispatcher, network
         try:

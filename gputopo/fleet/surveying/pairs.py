@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gputopo.fleet.blame import PARTNERS_TO_CONFIRM, Leaves, Series, hosts_of
 
-Pair = tuple[int, int]
+HostPair = tuple[int, int]
 
 RETESTS = 4
 _ROUNDS_ACROSS = 3
 
 
-def opening_rounds(hosts: Sequence[int], leaves: Leaves) -> Iterator[list[Pair]]:
+def opening_rounds(hosts: Sequence[int], leaves: Leaves) -> Iterator[list[HostPair]]:
     """Neighbours first, which most likely share a leaf, and then hosts that are far apart."""
     met: set[frozenset[int]] = set()
     has_leaves = len({leaves.get(host) for host in hosts}) > 1
@@ -32,7 +32,7 @@ def opening_rounds(hosts: Sequence[int], leaves: Leaves) -> Iterator[list[Pair]]
             yield pairs
 
 
-def neighbours(hosts: Sequence[int], leaves: Leaves, shift: int = 0) -> list[Pair]:
+def neighbours(hosts: Sequence[int], leaves: Leaves, shift: int = 0) -> list[HostPair]:
     """Each host with the next one on its leaf."""
     by_leaf = defaultdict(list)
     for host in hosts:
@@ -41,7 +41,7 @@ def neighbours(hosts: Sequence[int], leaves: Leaves, shift: int = 0) -> list[Pai
     return [pair for ring in rings for pair in zip(ring[::2], ring[1::2], strict=False)]
 
 
-def _matched(waiting: list[int], may_meet: Callable[[int, int], bool]) -> list[Pair]:
+def _matched(waiting: list[int], may_meet: Callable[[int, int], bool]) -> list[HostPair]:
     pairs = []
     while waiting:
         host = waiting.pop()
@@ -52,7 +52,7 @@ def _matched(waiting: list[int], may_meet: Callable[[int, int], bool]) -> list[P
     return pairs
 
 
-def retests(series: Series, hosts: Sequence[int], leaves: Leaves) -> list[Pair]:
+def retests(series: Series, hosts: Sequence[int], leaves: Leaves) -> list[HostPair]:
     """Gives each host that is neither cleared nor convicted a new partner, a sound one if it can.
 
     Without a map, suspects also meet each other. They are then fast if a switch is the cause.
@@ -60,7 +60,7 @@ def retests(series: Series, hosts: Sequence[int], leaves: Leaves) -> list[Pair]:
     if not series.working:
         return []
     met = {frozenset(trial.hosts) for trial in series.trials}
-    evidence = {host: series.witnesses(host) for host in series.suspects} | series.failures()
+    evidence = {host: series.witnesses(host) for host in series.suspects} | series.failures
     untested = set(hosts) - hosts_of(series.trials)
     open_cases = untested | {
         h for h, trials in evidence.items() if len(trials) < PARTNERS_TO_CONFIRM

@@ -45,10 +45,10 @@ _MOST_DRAWN_PAIR_BY_PAIR = 16
 
 
 def lay_out(machine: Interconnect, report: CheckResult) -> Drawing:
-    return _Layout(machine, report).drawing
+    return _Arrangement(machine, report).drawing
 
 
-class _Layout:
+class _Arrangement:
     def __init__(self, machine: Interconnect, report: CheckResult) -> None:
         self._machine, self._report = machine, report
         # Each defect that the report names, with those of its GPUs that the report blames.
@@ -124,8 +124,9 @@ class _Layout:
         nics = self._nics_by_gpu()
         switches = [group for group in self._switch_groups if self._switch_above(group[0])]
         switch_top = top + _ROW_HEIGHT + _GAP
-        nic_top = switch_top + (_ROW_HEIGHT + _GAP / 2) * bool(switches)
-        gpu_top = nic_top + (_ROW_HEIGHT + _GAP / 2) * bool(nics) + _GAP / 2
+        row = _ROW_HEIGHT + _GAP / 2
+        nic_top = switch_top + row if switches else switch_top
+        gpu_top = (nic_top + row if nics else nic_top) + _GAP / 2
         for nodes, gpus in groupby(self._gpus, key=lambda gpu: (gpu.numa_nodes or ())[:1]):
             self._bar(list(gpus), top, PLAIN, f"CPU, NUMA {nodes[0]}" if nodes else "CPU, NUMA ?")
         for group in self._switch_groups:
@@ -135,7 +136,7 @@ class _Layout:
                 self.drawing.line(PLAIN, (middle, top), (middle, switch_top))
                 self._bar(group, switch_top, PLAIN, "PCIe switch")
             for gpu in group:
-                x = self._x[gpu.index] - (_GPU_WIDTH / 2 - 8) * bool(nics)
+                x = self._x[gpu.index] - (_GPU_WIDTH / 2 - 8 if nics else 0)
                 self._way_to_cpu(gpu, x, switch_top if is_switched else top, gpu_top)
                 if near := nics.get(gpu.index):
                     is_beside = is_switched and self._switch_above(near[0]) == self._switch_above(

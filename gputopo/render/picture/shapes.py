@@ -32,7 +32,7 @@ class Box(NamedTuple):
     style: Style
 
 
-class Line(NamedTuple):
+class Polyline(NamedTuple):
     points: tuple[tuple[float, float], ...]
     style: Style
 
@@ -54,7 +54,7 @@ class Drawing:
     description: str
     width: float = 0
     height: float = 0
-    lines: list[Line] = field(default_factory=list)
+    lines: list[Polyline] = field(default_factory=list)
     boxes: list[Box] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
 
@@ -65,7 +65,7 @@ class Drawing:
         self.labels += [Label(x, top + 14 * (n + 1), text, 10) for n, text in enumerate(details)]
 
     def line(self, style: Style, *points: tuple[float, float]) -> None:
-        self.lines.append(Line(points, style))
+        self.lines.append(Polyline(points, style))
 
 
 def to_svg(drawing: Drawing) -> str:

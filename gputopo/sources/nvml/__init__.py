@@ -15,7 +15,7 @@ from gputopo.sources.nvml.calls import (
     IS_OLD_PACKAGE,
     NO_PERMISSION,
     RESET_REQUIRED,
-    Device,
+    NvmlDevice,
     address_of,
     ask,
     call_driver,
@@ -75,12 +75,12 @@ def read(caller: int) -> DriverAnswer:
 
 
 def _read_machine(caller: int) -> DriverAnswer:
-    gpus: dict[Device, Gpu] = {}
+    gpus: dict[NvmlDevice, Gpu] = {}
     lost, forbidden = [], []
     problems = [_OLD_PACKAGE] if IS_OLD_PACKAGE else []
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
-            device = Device(index)
+            device = NvmlDevice(index)
             gpus[device] = _read_gpu(device, caller)
         except pynvml.NVMLError as error:
             if error.value == NO_PERMISSION:
@@ -127,7 +127,7 @@ def _is_confidential() -> bool | None:
     return None if call_driver("nvmlSystemGetConfComputeState", state) else bool(state[1])
 
 
-def _read_gpu(device: Device, caller: int) -> Gpu:
+def _read_gpu(device: NvmlDevice, caller: int) -> Gpu:
     get, gpu_uuid = device.get, device.uuid()
     mig_mode = get("MigMode")
     mig = bool(mig_mode and mig_mode[0])
@@ -166,19 +166,19 @@ def _read_gpu(device: Device, caller: int) -> Gpu:
     )
 
 
-def _memory(device: Device) -> Any:
+def _memory(device: NvmlDevice) -> Any:
     """The first call counts the driver's reserve as used, on the drivers that have the second."""
     memory = versioned(_Memory, 2)
     return memory if device.fill("MemoryInfo_v2", memory) else device.get("MemoryInfo")
 
 
-def _memory_of(pid: int, device: Device) -> int | None:
+def _memory_of(pid: int, device: NvmlDevice) -> int | None:
     """In a container, NVML may list the process under the host's id, or not at all."""
     processes = ask("nvmlDeviceGetComputeRunningProcesses", device.handle) or ()
     return next((each.usedGpuMemory for each in processes if each.pid == pid), None)
 
 
-def _refuses_contexts(device: Device) -> bool | None:
+def _refuses_contexts(device: NvmlDevice) -> bool | None:
     mode = device.get("ComputeMode")
     if mode not in _EXCLUSIVE_MODES:
         return None if mode is None else mode == _PROHIBITED_MODE
@@ -186,14 +186,14 @@ def _refuses_contexts(device: Device) -> bool | None:
     return None if processes is None else bool(processes)
 
 
-def _mig_uuids(device: Device) -> tuple[str, ...]:
+def _mig_uuids(device: NvmlDevice) -> tuple[str, ...]:
     slots = range(device.get("MaxMigDeviceCount") or 0)
     instances = (device.get("MigDeviceHandleByIndex", slot) for slot in slots)
     uuids = (ask("nvmlDeviceGetUUID", each) for each in instances if each is not None)
     return tuple(filter(None, uuids))
 
 
-def _read_pair(a: Device, b: Device) -> PairAnswer:
+def _read_pair(a: NvmlDevice, b: NvmlDevice) -> PairAnswer:
     def both_ways(capability: int) -> set[bool | None]:
         return {
             _P2P_IS_OK.get(ask("nvmlDeviceGetP2PStatus", x.handle, y.handle, capability))

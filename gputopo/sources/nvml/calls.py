@@ -33,10 +33,10 @@ _FIELD_MEMBERS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5
 _binding = getattr(pynvml, "nvml", pynvml)
 IS_OLD_PACKAGE = _binding is not pynvml
 
-_Answer = ctypes.Structure | ctypes.c_int
+_OutParameter = ctypes.Structure | ctypes.c_int
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -58,7 +58,7 @@ class Device:
             self._note(query, error.value)
             return None, error.value
 
-    def fill(self, query: str, answer: _Answer) -> bool:
+    def fill(self, query: str, answer: _OutParameter) -> bool:
         if status := call_driver(f"nvmlDeviceGet{query}", self.handle, ctypes.byref(answer)):
             self._note(query, status)
         return not status

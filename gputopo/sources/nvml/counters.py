@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from gputopo.reading.devices import Gpu
 from gputopo.reading.health import ErrorCounts, LinkErrors
-from gputopo.sources.nvml.calls import Device, ask, value_of
+from gputopo.sources.nvml.calls import NvmlDevice, ask, value_of
 
 # Up to Hopper, and then from Blackwell. Fields 220 and 222 are packed rates, not counts.
 _FIELDS = {
@@ -23,17 +23,17 @@ _FIELDS_WATCHED_UNDER_LOAD = (161, 162, 163, 208, 215)
 _WATCH_SECONDS = 0.1
 _XID_EVENTS, _MOST_XIDS_AT_ONCE = 0x8, 64
 
-Counts = dict[int, ErrorCounts]  # by link
+ErrorsByLink = dict[int, ErrorCounts]  # by link
 
 
-def with_link_errors(gpus: Mapping[Device, Gpu]) -> list[Gpu]:
+def with_link_errors(gpus: Mapping[NvmlDevice, Gpu]) -> list[Gpu]:
     """A link that has had errors is read twice, to tell old ones from those that go on."""
     first = {device: _counts(device, gpu) for device, gpu in gpus.items()}
     suspects = [d for d, counts in first.items() if set(counts.values()) - {ErrorCounts()}]
     time.sleep(_WATCH_SECONDS if suspects else 0)
     last = first | {device: _counts(device, gpus[device]) or first[device] for device in suspects}
 
-    def with_errors(gpu: Gpu, before: Counts, after: Counts) -> Gpu:
+    def with_errors(gpu: Gpu, before: ErrorsByLink, after: ErrorsByLink) -> Gpu:
         if gpu.nvlinks is None or not after:
             return gpu
         errors = tuple(
@@ -46,7 +46,7 @@ def with_link_errors(gpus: Mapping[Device, Gpu]) -> list[Gpu]:
     return [with_errors(gpu, first[device], last[device]) for device, gpu in gpus.items()]
 
 
-def _counts(device: Device, gpu: Gpu) -> Counts:
+def _counts(device: NvmlDevice, gpu: Gpu) -> ErrorsByLink:
     """Empty where there are no counters. One error may show in several, so the largest counts."""
     links = [port.number for port in gpu.nvlinks.ports] if gpu.nvlinks else []
     counts: dict[int, dict[str, int]] = {}

@@ -11,7 +11,7 @@ import pynvml
 
 from gputopo.reading.devices import Fabric, FabricState
 from gputopo.reading.health import FabricFault
-from gputopo.sources.nvml.calls import Device, versioned
+from gputopo.sources.nvml.calls import NvmlDevice, versioned
 
 _STATES = {1: FabricState.NOT_STARTED, 2: FabricState.IN_PROGRESS, 3: FabricState.COMPLETE}
 # Each flag has two bits of the mask: 0 is not supported, 1 is true, and 2 is false.
@@ -38,7 +38,7 @@ _STRUCTS = {
 }
 
 
-def read_fabric(device: Device) -> Fabric | None:
+def read_fabric(device: NvmlDevice) -> Fabric | None:
     for version, struct in _STRUCTS.items():
         info = versioned(struct, version)
         if device.fill("GpuFabricInfoV" if version > 1 else "GpuFabricInfo", info):

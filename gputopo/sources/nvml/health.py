@@ -3,7 +3,7 @@
 import time
 
 from gputopo.reading.health import Health, Recovery, Slowdown
-from gputopo.sources.nvml.calls import Device
+from gputopo.sources.nvml.calls import NvmlDevice
 
 _FIELD_RESET_REQUIRED = 226  # this and the next, before driver 570
 _FIELD_DRAIN_AND_RESET = 227
@@ -29,7 +29,7 @@ _SLOWDOWNS = {
 _CLOCK_CHANGE_SECONDS = 0.05
 
 
-def read_health(device: Device) -> Health:
+def read_health(device: NvmlDevice) -> Health:
     """Call it last, since any earlier query may have answered that the GPU needs a reset."""
     rows = device.get("RemappedRows")
     pending = rows[2] if rows else device.get("RetiredPagesPendingStatus")
@@ -42,7 +42,7 @@ def read_health(device: Device) -> Health:
     )
 
 
-def _recovery(device: Device) -> Recovery | None:
+def _recovery(device: NvmlDevice) -> Recovery | None:
     if action := device.field(_FIELD_RECOVERY):
         return _RECOVERIES.get(action, Recovery.OTHER)
     if action is None:
@@ -54,7 +54,7 @@ def _recovery(device: Device) -> Recovery | None:
     return None if action is None else Recovery.NONE
 
 
-def _slowdowns(device: Device) -> tuple[Slowdown, ...] | None:
+def _slowdowns(device: NvmlDevice) -> tuple[Slowdown, ...] | None:
     for query in ("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"):
         if (reasons := device.get(query)) is None:
             continue

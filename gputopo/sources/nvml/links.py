@@ -2,7 +2,7 @@
 
 from gputopo.reading.devices import FarEnd, HostLink, NvLinkPort, NvLinks
 from gputopo.reading.links import LinkKind
-from gputopo.sources.nvml.calls import INVALID_ARGUMENT, NOT_SUPPORTED, Device, address_of
+from gputopo.sources.nvml.calls import INVALID_ARGUMENT, NOT_SUPPORTED, NvmlDevice, address_of
 
 _MOST_LINKS = 36
 _FIELD_COMMON_SPEED = 90
@@ -17,7 +17,7 @@ _INACTIVE, _ACTIVE, _ASLEEP, _TRAFFIC_DISABLED = range(4)
 _FAR_ENDS = {0: FarEnd.GPU, 1: FarEnd.CPU, 2: FarEnd.SWITCH}
 
 
-def read_nvlinks(device: Device) -> NvLinks | None:
+def read_nvlinks(device: NvmlDevice) -> NvLinks | None:
     # Active links have gaps between them, so every number is tried.
     by_field, ports = device.fields(_FIELD_LINK_STATE, range(_MOST_LINKS)), []
     for number, state in by_field.items():
@@ -52,7 +52,7 @@ def read_nvlinks(device: Device) -> NvLinks | None:
 
 
 def _active_port(
-    device: Device, number: int, mb_per_s: int | None, is_to_switch: bool
+    device: NvmlDevice, number: int, mb_per_s: int | None, is_to_switch: bool
 ) -> NvLinkPort:
     remote = device.get("NvLinkRemotePciInfo", number)
     far_pci, far_end = address_of(remote), FarEnd.SWITCH if is_to_switch else None
@@ -68,7 +68,7 @@ def _active_port(
     )
 
 
-def read_c2c(device: Device) -> HostLink | None:
+def read_c2c(device: NvmlDevice) -> HostLink | None:
     is_enabled = device.number("C2cModeInfoV")
     states = device.fields(
         _FIELD_C2C_STATE, range(min(device.field(_FIELD_C2C_LINKS) or 0, _MOST_LINKS))

@@ -14,7 +14,7 @@ from gputopo.reading.links import Conflict, Link
 from gputopo.sources.text.fragment import Fragment
 
 Fact = TypeVar("Fact", Gpu, Nic, Link)
-Part = TypeVar("Part", Pcie, Health, HostLink, NvLinkPort)
+Facts = TypeVar("Facts", Pcie, Health, HostLink, NvLinkPort)
 
 # A difference in these means another machine.
 _DECISIVE_FIELDS = {"uuid", "name", "vendor", "nvlinks", "linked", "link_count", "pcie_level"}
@@ -87,7 +87,7 @@ def _is_decisive(field: str, old: object, new: object, fragment: Fragment) -> bo
     return field in _DECISIVE_FIELDS
 
 
-def _filled(old: Part, new: Part) -> Part:
+def _filled(old: Facts, new: Facts) -> Facts:
     """A fault that either of them shows is kept."""
     first, second = asdict(old), asdict(new)
     is_open = (None, 0, (), Recovery.NONE) if isinstance(old, Health) else (None,)

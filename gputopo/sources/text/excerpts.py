@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gputopo.reading.events import Event
 from gputopo.sources.text.document import clean
-from gputopo.sources.text.formats import Format, Stream, Takes
+from gputopo.sources.text.formats import Format, StreamReader, Takes
 from gputopo.sources.text.fragment import Fragment, without_repeats
 from gputopo.sources.text.wrappers import INNER_BREAK, Piece
 
@@ -59,7 +59,7 @@ class Excerpt:
         self._parts: list[str] = []
         self._next_line = self._kept_to = 1
         self._last, self._last_has_sign = "", False
-        self._stream: Stream | None = None
+        self._stream: StreamReader | None = None
 
     def offer(self, block: str, lowered: str, line_count: int) -> None:
         has_sign, first_line = self._format.shows_in(lowered), self._next_line

@@ -20,7 +20,7 @@ _NEXT_STEP = "Give the files as PyTorch's flight recorder wrote them, one for ea
 _MOST_DIMENSIONS = 8
 
 
-class _Entry(msgspec.Struct):
+class _RecordedCall(msgspec.Struct):
     process_group: tuple[_Name, _Name]
     collective_seq_id: Count
     profiling_name: _Name
@@ -30,9 +30,9 @@ class _Entry(msgspec.Struct):
     input_sizes: Any = None
 
 
-class _Dump(msgspec.Struct):
+class _DumpFile(msgspec.Struct):
     pg_config: dict[str, Any]
-    entries: list[_Entry] = []
+    entries: list[_RecordedCall] = []
 
 
 class Dump(NamedTuple):
@@ -54,7 +54,7 @@ def read(data: bytes | str, name: str | None) -> Dump:
         raise ParseError("the name of a dump does not end in its rank", _NEXT_STEP)
     try:
         plain = _unpickled(data) if isinstance(data, bytes) else msgspec.json.decode(data)
-        dump = msgspec.convert(plain, _Dump)
+        dump = msgspec.convert(plain, _DumpFile)
     except Exception as error:  # a damaged pickle can raise any kind
         raise ParseError(f"it is no dump of a flight recorder ({error})", _NEXT_STEP) from None
     rank, world = int(numbers[-1]), dump.pg_config.get(DEFAULT_GROUP)
@@ -71,11 +71,11 @@ def _unpickled(data: bytes) -> object:
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def _is_pending(entry: _Entry) -> bool:
+def _is_pending(entry: _RecordedCall) -> bool:
     return entry.state != "completed" and not (entry.retired and entry.profiling_name[:4] == "gloo")
 
 
-def _telling(entries: list[_Entry]) -> Iterator[_Entry]:
+def _telling(entries: list[_RecordedCall]) -> Iterator[_RecordedCall]:
     """Of each group, the first that the rank waits in, and the last that it called."""
     last = {(each.process_group[0], each.is_p2p): each for each in entries}
     waiting = {(e.process_group[0], e.is_p2p): e for e in reversed(entries) if _is_pending(e)}
@@ -83,7 +83,7 @@ def _telling(entries: list[_Entry]) -> Iterator[_Entry]:
     yield from (each for group, each in last.items() if each is not waiting.get(group))
 
 
-def _clue(entry: _Entry, rank: int, file: str | None) -> Clue:
+def _clue(entry: _RecordedCall, rank: int, file: str | None) -> Clue:
     group, number = entry.process_group[0], entry.collective_seq_id
     call = Call(
         group=group,

@@ -16,10 +16,10 @@ class Takes(enum.Enum):
 
     TEXT = enum.auto()  # a function gets all the blocks that may be for it, as one text
     BLOCKS = enum.auto()  # a function gets each alone, since it reads line by line
-    STREAM = enum.auto()  # a `Stream` is fed with each
+    STREAM = enum.auto()  # a `StreamReader` is fed with each
 
 
-class Stream(Protocol):
+class StreamReader(Protocol):
     is_open: bool  # the next block may hold more rows, with no sign among them
 
     def feed(self, block: str, first_line: int) -> None: ...
@@ -81,7 +81,7 @@ FORMATS = (
     Format("nvidia-smi", "smi_table", (r"\|\s+[0-9]{1,4}\s[^|\n]{1,80}\so[nf]",)),
     Format(
         "nvidia-smi --query-gpu",
-        "smi_csv.Tables",
+        "smi_csv.CsvReader",
         (
             "--query-",
             r"\.(?:bus_id|link\.|errors\.|failure|pending|hw_|total\b|used\b|gpu\b)",

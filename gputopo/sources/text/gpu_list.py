@@ -1,4 +1,8 @@
-"""Reads `nvidia-smi -L`, `nvlink -s`, `-R` and `-e`, `c2c -s`, and GPU names in a bug report."""
+"""Reads `nvidia-smi -L`, `nvlink -s`, `-R` and `-e`, `c2c -s`, and GPU names in a bug report.
+
+Different GPUs that are each listed as GPU 0 come from separate tasks or hosts, and the verdict says
+so.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,7 +59,7 @@ _COUNTERS = {
 }
 
 
-class _Entry(NamedTuple):
+class _ListedGpu(NamedTuple):
     gpu: Gpu
     command: str
     is_shortened: bool  # with dots
@@ -66,7 +70,7 @@ class _Entry(NamedTuple):
 
 def read(text: str) -> Iterator[Fragment]:
     reported: list[Gpu] = []
-    lists: list[list[_Entry]] = []
+    lists: list[list[_ListedGpu]] = []
     commands: list[str] = []  # what stands above each list
     headings = list(_HEADING.finditer(text))
     ends = [heading.start() for heading in headings[1:]] + [len(text)]
@@ -115,7 +119,7 @@ def _end_of_list(heading: re.Match[str], body: str) -> int:
     return heading.end() + end
 
 
-def _as_filtered(entries: list[_Entry], above: str) -> list[_Entry]:
+def _as_filtered(entries: list[_ListedGpu], above: str) -> list[_ListedGpu]:
     """Marks as shortened what `grep` has thinned out, or `head` has cut."""
     command = _FILTER.search(above)
     if command and command["tool"].lower() != "head":
@@ -127,7 +131,7 @@ def _as_filtered(entries: list[_Entry], above: str) -> list[_Entry]:
     return [*entries[:-1], entries[-1]._replace(is_shortened=True)] if is_cut else entries
 
 
-def _entry(index: int, name: str, uuid: str | None, body: str) -> _Entry:
+def _entry(index: int, name: str, uuid: str | None, body: str) -> _ListedGpu:
     body = re.sub(r"[ \t]+", " ", body)
     mig_uuids, c2c = tuple(_MIG_UUID.findall(body)), _c2c(body)
     flag, nvlinks = _nvlinks(body)
@@ -144,10 +148,10 @@ def _entry(index: int, name: str, uuid: str | None, body: str) -> _Entry:
     end = max((line.end() for line in _ANY_PORT.finditer(body)), default=0)
     own = body[:end] + "\n" + body[end:].lstrip().partition("\n")[0]
     command = f"nvlink {flag}" if nvlinks else "c2c -s" if c2c else "-L"
-    return _Entry(gpu, command, _ELLIPSIS.search(own) is not None)
+    return _ListedGpu(gpu, command, _ELLIPSIS.search(own) is not None)
 
 
-def _separate_tasks(lists: Sequence[Sequence[_Entry]]) -> list[Fragment]:
+def _separate_tasks(lists: Sequence[Sequence[_ListedGpu]]) -> list[Fragment]:
     """`srun nvidia-smi -L` with one GPU for each task prints several GPUs, each as GPU 0."""
     gpus = [entry.gpu for entries in lists for entry in entries]
     count = len({gpu.uuid for gpu in gpus} - {None})
@@ -162,7 +166,7 @@ def _separate_tasks(lists: Sequence[Sequence[_Entry]]) -> list[Fragment]:
     return [replace(_fragment(entries), unjudged=(reason,), is_cut=True) for entries in own]
 
 
-def _fragment(entries: Sequence[_Entry]) -> Fragment:
+def _fragment(entries: Sequence[_ListedGpu]) -> Fragment:
     limits.check_device_count(len(entries))
     longest: dict[object, int] = {}
     for gpu, command, *_ in entries:
@@ -195,7 +199,7 @@ def _length(gpu: Gpu) -> int:
     return max((port.number + 1 for port in ports), default=c2c_links)
 
 
-def _without_what_is_cut(entry: _Entry, longest: int, is_last: bool) -> Gpu:
+def _without_what_is_cut(entry: _ListedGpu, longest: int, is_last: bool) -> Gpu:
     """A list is cut where it has dots, or where it just stops in its last GPU."""
     gpu, model = entry.gpu, model_of(entry.gpu.name)
     if not (entry.is_shortened or (is_last and not entry.is_whole and _length(gpu) < longest)):
@@ -210,7 +214,8 @@ def _without_what_is_cut(entry: _Entry, longest: int, is_last: bool) -> Gpu:
     listed_ports = {port.number: port for port in gpu.nvlinks.ports}
     # Only a model with a switch uses every link that it lists.
     count = max(longest, (model.links or 0) if model.switch else 0)
-    count += entry.is_shortened and not model.switch and len(listed_ports) == count
+    if entry.is_shortened and not model.switch and len(listed_ports) == count:
+        count += 1  # the dots stand for at least one more
     ports = tuple(listed_ports.get(n) or NvLinkPort(number=n) for n in range(count))
     return replace(gpu, nvlinks=replace(gpu.nvlinks, ports=ports))
 

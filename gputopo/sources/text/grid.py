@@ -44,7 +44,7 @@ _MOST_LINES_ABOVE_FIRST_ROW = 12
 
 
 @dataclass
-class Row:
+class GridRow:
     name: str
     position: int
     cells: list[str] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Grid:
     trailing: list[str]  # `cpu`, `numa` and `gpu_numa`, in the header's order
     has_header: bool
     is_cut: bool  # its header has dots in the place of columns
-    rows: dict[str, Row]
+    rows: dict[str, GridRow]
     position: int
     before: str  # the text since the previous table
     after: str  # the text up to the next one
@@ -69,7 +69,7 @@ class Grid:
     def gpus(self) -> list[str]:
         return [name for name in self.devices if _GPU.fullmatch(name)]
 
-    def error(self, cause: str, row: Row | None = None) -> ParseError:
+    def error(self, cause: str, row: GridRow | None = None) -> ParseError:
         return error_at(self.text, row.position if row else self.position, cause, RECAPTURE)
 
 
@@ -154,13 +154,13 @@ def _canonical(name: str) -> str:
     return name.lower() if name.lower().startswith("mlx") else name
 
 
-def _rows(text: str, start: int, end: int) -> dict[str, Row]:
+def _rows(text: str, start: int, end: int) -> dict[str, GridRow]:
     legend = re.compile(r"Legend", re.I).search(text, start, end)
     end = legend.start() if legend else end
     labels = list(_ROW.finditer(text, start, end))
     labels = [label for label in labels if not _is_damaged_cell(label[1])]
     ends = [label.start() for label in labels[1:]] + [end]
-    rows: dict[str, Row] = {}
+    rows: dict[str, GridRow] = {}
     for label, row_end in zip(labels, ends, strict=False):
         name = _canonical(label[1])
         row = _row(name, label.start(), text[label.end() : row_end])
@@ -175,8 +175,8 @@ def _is_damaged_cell(word: str) -> bool:
     return not any(map(str.isdigit, word)) or _ONE_LINK.match(word) is not None
 
 
-def _row(name: str, position: int, body: str) -> Row:
-    row = Row(name, position)
+def _row(name: str, position: int, body: str) -> GridRow:
+    row = GridRow(name, position)
     last_cell = 0
     # Cells are followed across lines, since a terminal may have wrapped the row.
     for token in _TOKEN.finditer(body):

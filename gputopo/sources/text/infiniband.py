@@ -1,4 +1,7 @@
-"""Reads `ibstat`, `ibstatus` and `ibv_devinfo`."""
+"""Reads `ibstat`, `ibstatus` and `ibv_devinfo`.
+
+What `grep` leaves of `ibstat` is read too, and its devices are then numbered in order.
+"""
 
 import re
 from collections import defaultdict

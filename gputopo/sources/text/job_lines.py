@@ -39,7 +39,7 @@ _COUNTERS = (
 )
 
 
-class Line:
+class LogLine:
     def __init__(self, block: str, found: re.Match[str], number: int) -> None:
         at = found.start()
         start = line_start(block, at)

@@ -8,14 +8,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from gputopo.jobs import signs
-from gputopo.reading.job import Clue, Interface, JobLog, Stream
+from gputopo.reading.job import Clue, Interface, JobLog, LogStream
 from gputopo.sources.text.fragment import is_only_mentioned
-from gputopo.sources.text.job_lines import RANK, Line
+from gputopo.sources.text.job_lines import RANK, LogLine
 from gputopo.sources.text.job_messages import JOB_MESSAGES, Is, JobMessage
-from gputopo.sources.text.job_streams import OpenStream, Process
+from gputopo.sources.text.job_streams import OpenStream, ProcessLabel
 from gputopo.sources.text.tables import has_any, lines_of_each_shape, lowered, spaced
 
-_Handler = Callable[[Line, OpenStream], None]
+_Handler = Callable[[LogLine, OpenStream], None]
 _Hit = tuple[re.Match[str], _Handler]
 
 # After so many lines of one message, lines that differ only in their digits are read once a block.
@@ -43,14 +43,14 @@ class JobReader:
 
     def __init__(self) -> None:
         self.is_of_a_job = False
-        self._clues: list[tuple[Process, Clue]] = []
-        self._streams: list[Stream] = []
+        self._clues: list[tuple[ProcessLabel, Clue]] = []
+        self._streams: list[LogStream] = []
         self._open: dict[str | None, OpenStream] = {}  # of this file, by label
         self._line_count = 0
         self._read: Counter[str] = Counter()
         self._rank_count = 0
         self._ranks: dict[int, str | None] = {}
-        self._places: dict[Process, tuple[int, int]] = {}  # in its largest communicator
+        self._places: dict[ProcessLabel, tuple[int, int]] = {}  # in its largest communicator
         self._interfaces: dict[Interface, None] = {}
         self._ras_reports: set[str] = set()
         self._has_started = self._has_traceback = self._is_abridged = False
@@ -96,14 +96,16 @@ class JobReader:
         number, counted_to = self._line_count + 1, 0
         for found, handler in sorted(hits, key=lambda hit: hit[0].start()):
             number, counted_to = number + text.count("\n", counted_to, found.start()), found.start()
-            line = Line(block, found, number)
+            line = LogLine(block, found, number)
             handler(line, self._stream_of(line))
         self._line_count += text.count("\n")
         return block
 
     def end_file(self, name: str | None, in_file: Callable[[int], int]) -> None:
         for stream in self._open.values():
-            self._streams.append(Stream(hosts=(*stream.hosts,), has_finished=stream.has_finished))
+            self._streams.append(
+                LogStream(hosts=(*stream.hosts,), has_finished=stream.has_finished)
+            )
             self._clues += (
                 (process, replace(clue, file=name, line=clue.line and in_file(clue.line)))
                 for process, clue in stream.clues()
@@ -112,7 +114,7 @@ class JobReader:
 
     def add_dump(self, clues: Iterable[Clue], rank: int, rank_count: int) -> None:
         self._clues += (((), replace(clue, stream=len(self._streams))) for clue in clues)
-        self._streams.append(Stream())
+        self._streams.append(LogStream())
         self._ranks.setdefault(rank, None)
         self._dumps.add(rank)
         self._rank_count, self.is_of_a_job = max(self._rank_count, rank_count), True
@@ -149,10 +151,11 @@ class JobReader:
             for found in (f for span in (whole if is_call else spans) for f in find(text, *span)):
                 if (end := text.find("\n", found.end())) not in taken:
                     taken.add(end)
-                    self._read[message.pattern] += not is_call
+                    if not is_call:
+                        self._read[message.pattern] += 1
                     yield found, partial(self._add_clue, message)
 
-    def _stream_of(self, line: Line) -> OpenStream:
+    def _stream_of(self, line: LogLine) -> OpenStream:
         label = line.label and line.label[0].strip()
         if label not in self._open:
             self._open[label] = OpenStream(len(self._streams) + len(self._open))
@@ -160,7 +163,7 @@ class JobReader:
                 self._open[label].hosts[line.label["host"]] = None
         return self._open[label]
 
-    def _add_clue(self, message: JobMessage, line: Line, stream: OpenStream) -> None:
+    def _add_clue(self, message: JobMessage, line: LogLine, stream: OpenStream) -> None:
         sign, rank, host = message.sign, line.rank, line.part("host") or line.host
         is_handling = rank in stream.handling
         if is_handling and line.is_exception:
@@ -195,44 +198,44 @@ class JobReader:
         )
         stream.add(clue, line)
 
-    def _advance(self, line: Line, stream: OpenStream) -> None:
+    def _advance(self, line: LogLine, stream: OpenStream) -> None:
         step = tuple(spaced(_STEP, re.I).findall(line.text))
         if step or line.find(_SERVING):
             stream.advance(step or (f"line {line.number}",))
             self._has_started = True
 
-    def _finish(self, may_have_restarted: bool, line: Line, stream: OpenStream) -> None:
+    def _finish(self, may_have_restarted: bool, line: LogLine, stream: OpenStream) -> None:
         if not re.search(r"[\"'(]$", line.before) or line.find("train_runtime"):  # source code
             stream.finish(may_have_restarted)
             self._has_started = True
 
-    def _start(self, sign: signs.Sign, line: Line, stream: OpenStream) -> None:
+    def _start(self, sign: signs.Sign, line: LogLine, stream: OpenStream) -> None:
         self.is_of_a_job = True
         if sign not in stream.starts:
             clue = Clue(sign=sign.code, text=line.quotation, line=line.number, stream=stream.number)
             stream.starts[sign] = clue
 
-    def _connect(self, line: Line, stream: OpenStream) -> None:
+    def _connect(self, line: LogLine, stream: OpenStream) -> None:
         stream.connect(line.process)
         self._has_started = True
 
-    def _place(self, line: Line, stream: OpenStream) -> None:
+    def _place(self, line: LogLine, stream: OpenStream) -> None:
         if process := line.process:
             rank, size = line.numbers(1, 2)
             self._places[process] = max(self._places.get(process, (0, 0)), (size, rank))
             stream.hosts[process[0]] = None
 
-    def _greet(self, line: Line, stream: OpenStream) -> None:
+    def _greet(self, line: LogLine, stream: OpenStream) -> None:
         if not re.search(r"(?:local|node|group|[tdp]p)[ _]$", line.before, re.I):
             (rank, count), host = line.numbers(1, 2), (line.part(3) or "").rstrip(".")
             self._rank_count = max(self._rank_count, count)
             if not re.fullmatch(_NO_HOST, host, re.I):
                 self._ranks[rank], stream.hosts[host] = host, None
 
-    def _count_ranks(self, line: Line, _: OpenStream) -> None:
+    def _count_ranks(self, line: LogLine, _: OpenStream) -> None:
         self._rank_count = max(self._rank_count, *line.numbers(1))
 
-    def _choose_interfaces(self, line: Line, stream: OpenStream) -> None:
+    def _choose_interfaces(self, line: LogLine, stream: OpenStream) -> None:
         if host := line.host:
             stream.hosts[host] = None
             for name, address in re.findall(_INTERFACE, line.text[len(line.before) :]):
@@ -240,27 +243,27 @@ class JobReader:
         if line.find("bootstrap"):
             self._start(signs.STALLED, line, stream)
 
-    def _chain(self, line: Line, stream: OpenStream) -> None:
+    def _chain(self, line: LogLine, stream: OpenStream) -> None:
         stream.handling.add(line.rank)
 
-    def _set_aside(self, _: Line, stream: OpenStream) -> None:
+    def _set_aside(self, _: LogLine, stream: OpenStream) -> None:
         stream.is_aside = True
 
-    def _abridge(self, _: Line, __: OpenStream) -> None:
+    def _abridge(self, _: LogLine, __: OpenStream) -> None:
         self._is_abridged = True
 
-    def _stop(self, line: Line, stream: OpenStream) -> None:
+    def _stop(self, line: LogLine, stream: OpenStream) -> None:
         stream.stopped.add(line.part(1) or "")
 
-    def _sum_up_host(self, line: Line, stream: OpenStream) -> None:
+    def _sum_up_host(self, line: LogLine, stream: OpenStream) -> None:
         stream.summary = (line.part(1), None)
 
-    def _sum_up_rank(self, line: Line, stream: OpenStream) -> None:
+    def _sum_up_rank(self, line: LogLine, stream: OpenStream) -> None:
         host, rank = stream.summary = (stream.summary[0], line.numbers(1)[0])
         self._ranks[rank] = self._ranks.get(rank) or host
         stream.hosts |= dict.fromkeys(filter(None, [host]))
 
-    def _compare_ras_reports(self, line: Line, stream: OpenStream) -> None:
+    def _compare_ras_reports(self, line: LogLine, stream: OpenStream) -> None:
         """Ranks are often a few operations apart. They are stuck if two reports are the same."""
         rows = (line.part(1) or "").lower().split("\n")
         counts = {int(m[1]): n for n, row in enumerate(rows) if (m := re.search(_RAS_COUNT, row))}

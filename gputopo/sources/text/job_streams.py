@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from gputopo.jobs import signs
 from gputopo.reading.job import Clue
-from gputopo.sources.text.job_lines import Line
+from gputopo.sources.text.job_lines import LogLine
 
-Process = tuple[str, ...]
+ProcessLabel = tuple[str, ...]
 _Clues = dict[Clue, Clue]  # the first of each, by what its repeats share
 
 _ENDS = (signs.JOB_EXIT, signs.NODE_FAILURE)
@@ -28,14 +28,14 @@ class OpenStream:
         self.stopped: set[str] = set()  # the ids of the processes that the launcher ended
         self.summary: tuple[str | None, int | None] = (None, None)  # torchrun's host and rank
         self.starts: dict[signs.Sign, Clue] = {}  # start-ups that have not ended
-        self._fatal: dict[Process, _Clues] = defaultdict(dict)
-        self._survivable: dict[Process, _Clues] = defaultdict(dict)
-        self._survived: dict[Process, _Clues] = defaultdict(dict)
+        self._fatal: dict[ProcessLabel, _Clues] = defaultdict(dict)
+        self._survivable: dict[ProcessLabel, _Clues] = defaultdict(dict)
+        self._survived: dict[ProcessLabel, _Clues] = defaultdict(dict)
         self._steps: set[tuple[str, ...]] = set()
         self._steps_since_exit: int | None = None  # None until a worker has ended
         self._is_given_up = self._is_over = False
 
-    def add(self, clue: Clue, line: Line) -> None:
+    def add(self, clue: Clue, line: LogLine) -> None:
         clues = (self._fatal if clue.is_fatal else self._survivable)[line.process]
         if first := clues.get(clue):
             clues[clue] = replace(first, count=first.count + 1)
@@ -72,7 +72,7 @@ class OpenStream:
         self.starts.clear()
         self.has_finished = True
 
-    def connect(self, process: Process) -> None:
+    def connect(self, process: ProcessLabel) -> None:
         if process in self._survivable:
             self._survive({process: self._survivable.pop(process)})
 
@@ -81,13 +81,13 @@ class OpenStream:
         self._survive(self._survivable)
         self._steps_since_exit, self._is_given_up, self._is_over = None, False, False
 
-    def _survive(self, by_process: dict[Process, _Clues]) -> None:
+    def _survive(self, by_process: dict[ProcessLabel, _Clues]) -> None:
         for process, clues in by_process.items():
             for key, clue in clues.items():
                 self._survived[process].setdefault(key, replace(clue, is_survived=True))
         by_process.clear()
 
-    def clues(self) -> Iterator[tuple[Process, Clue]]:
+    def clues(self) -> Iterator[tuple[ProcessLabel, Clue]]:
         for by_process in (self._fatal, self._survivable, self._survived):
             for process, clues in by_process.items():
                 yield from ((process, clue) for clue in clues.values())

@@ -1,4 +1,9 @@
-"""Reads `lspci -vv`: each NVIDIA GPU, and the bridges above it."""
+"""Reads `lspci -vv`: each NVIDIA GPU, and the bridges above it.
+
+What `grep` leaves of it is read too, and its devices are then numbered in order. They count as GPUs
+only under a command that asks for NVIDIA's, such as `lspci -vv -d 10de:`; otherwise a note gives
+the narrow links.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -29,7 +34,7 @@ _LONGEST_PATH = 16
 _WIDEST = 16  # lanes
 
 
-class _Device(NamedTuple):
+class _PciDevice(NamedTuple):
     address: str
     title: str
     body: str
@@ -39,12 +44,12 @@ def read(text: str) -> Iterator[Fragment]:
     grepped, text = grepped_apart(text, _HEADING)
     yield from _grepped(grepped)
     _, *parts = _HEADING.split(text)
-    devices: dict[str, _Device] = {}
+    devices: dict[str, _PciDevice] = {}
     for label, title, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         address = pci_address(label)
         # A plain `lspci` may stand beside the verbose one.
         if address and (address not in devices or _link("LnkSta:", body) != (None, None)):
-            devices[address] = _Device(address, title, body)
+            devices[address] = _PciDevice(address, title, body)
     bridges = {
         f"{device.address.partition(':')[0]}:{bus[1].lower()}": device
         for device in devices.values()
@@ -79,7 +84,7 @@ def _grepped(text: str) -> Iterator[Fragment]:
         links = (
             "".join(f"{key}:{value}\n" for key, value in each.items()) for each in records(lines)
         )
-        hops = [_hop(_Device("", "", body)) for body in links]
+        hops = [_hop(_PciDevice("", "", body)) for body in links]
         if re.match(r"lspci.*(?:10de|nvidia)", output, re.I):
             gpus = [Gpu(index=n, pcie=_pcie(hop, None)) for n, hop in enumerate(hops)] or gpus
         elif hops:
@@ -90,7 +95,7 @@ def _grepped(text: str) -> Iterator[Fragment]:
                 "The lines do not show which devices are GPUs, as `sudo lspci -vv` would."
             )
     if controls := re.findall(r"(?i)ACSCtl:.*", text):
-        count = sum(bool(_hop(_Device("", "", line)).acs_redirects) for line in controls)
+        count = sum(bool(_hop(_PciDevice("", "", line)).acs_redirects) for line in controls)
         effect = " On a switch above a GPU, that slows or breaks peer copies and GPUDirect RDMA."
         ports = counted(len(controls), "PCIe port")
         notes.append(f"ACS redirects traffic on {count} of {ports}.{effect if count else ''}")
@@ -116,7 +121,9 @@ def _pcie(own: PcieHop, port_generation: int | None) -> Pcie:
     )
 
 
-def _gpu(index: int, device: _Device, bridges: Mapping[str, _Device], is_virtual: bool) -> Gpu:
+def _gpu(
+    index: int, device: _PciDevice, bridges: Mapping[str, _PciDevice], is_virtual: bool
+) -> Gpu:
     path = [device]
     while len(path) < _LONGEST_PATH and (above := bridges.get(path[0].address.rpartition(":")[0])):
         if above in path:
@@ -136,7 +143,7 @@ def _name(title: str) -> str | None:
     return next((name for name in names if model_of(name).name), None)
 
 
-def _hop(device: _Device) -> PcieHop:
+def _hop(device: _PciDevice) -> PcieHop:
     most, now = _link("LnkCap:", device.body), _link("LnkSta:", device.body)
     control = re.search(r"ACSCtl:(.*)", device.body, re.I)
     is_downgraded = re.search(r"Width\s+x[1248]\s+\(downgraded", device.body, re.I)

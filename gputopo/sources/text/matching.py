@@ -1,14 +1,14 @@
 """Tells which of a machine's GPUs an output means, where it numbers them its own way.
 
-Logs, XML and the ROCm tools number GPUs their own way, and are joined to the rest by the first row
-that fits.
+Logs, XML and the ROCm tools are joined to the rest in the first of these ways that fits.
 
-- Both have PCI addresses: By address.
-- It has addresses, and as many GPUs as nvidia-smi lists: In PCI order, which is nvidia-smi's.
-- As many GPUs of one model, and the order cannot change the verdict: In order; a note says so where
-  figures are per GPU.
-- Fewer GPUs, and every pair of the matrix is alike: In order, with a note.
-- Otherwise: It is checked alone. A fault in it is reported; otherwise the verdict is unknown.
+- If both have PCI addresses, they are joined by those.
+- An output with addresses, and with as many GPUs as nvidia-smi lists, is joined in PCI order, which
+  is nvidia-smi's.
+- With as many GPUs of one model, it is joined in order if that cannot change the verdict. A note
+  says so where figures are per GPU.
+- With fewer GPUs, it is joined in order if every pair of the matrix is alike, and a note says so.
+- Otherwise it is checked alone. A fault in it is reported, and without one the verdict is unknown.
 
 `nvidia-smi -q`, its table and `lspci` are joined GPU by GPU, by UUID, by address, or in PCI order.
 GPUs that cannot be matched are checked alone for faults, and those findings name their addresses.
@@ -29,14 +29,14 @@ from gputopo.reading.measurement import Family
 from gputopo.sources.text.fragment import Fragment
 
 
-class Match(NamedTuple):
+class GpuMatch(NamedTuple):
     indices: Mapping[int, int]  # from the output's numbers to the machine's
     is_certain: bool  # if not, any other order would give the same verdict
 
 
 def match_log(
     fragment: Fragment, known: Mapping[int, Gpu], links: Collection[Link], is_in_pci_order: bool
-) -> Match | None:
+) -> GpuMatch | None:
     """Matches all of an output's GPUs, or else none."""
     own = fragment.gpus
     addresses = {gpu.pci: gpu.index for gpu in own if gpu.pci}
@@ -45,10 +45,10 @@ def match_log(
     if has_addresses and len(by_address) == len(known):
         if not addresses.keys() <= by_address.keys():
             return None
-        return Match({index: by_address[pci] for pci, index in addresses.items()}, True)
+        return GpuMatch({index: by_address[pci] for pci, index in addresses.items()}, True)
     if has_addresses and is_in_pci_order and len(own) == len(known):
         in_order = [addresses[pci] for pci in sorted(addresses)]
-        return Match(dict(zip(in_order, sorted(known), strict=True)), True)
+        return GpuMatch(dict(zip(in_order, sorted(known), strict=True)), True)
     if len({gpu.name for gpu in own}) > 1 or len({gpu.name for gpu in known.values()}) > 1:
         return None
     nodes = {gpu.node for gpu in known.values()}
@@ -60,29 +60,29 @@ def match_log(
     if len(own) == len(known):
         is_whole_set = not fragment.links and all(m.is_collective for m in fragment.measurements)
         indices = dict(zip(numbers, sorted(known), strict=True))
-        return Match(indices, len(own) == 1) if is_whole_set or is_uniform else None
+        return GpuMatch(indices, len(own) == 1) if is_whole_set or is_uniform else None
     if len(own) > len(known) or fragment.is_matrix or len(among) < comb(len(known), 2):
         return None
     places = numbers if known.keys() >= set(numbers) else sorted(known)
-    return Match(dict(zip(numbers, places, strict=False)), False) if is_uniform else None
+    return GpuMatch(dict(zip(numbers, places, strict=False)), False) if is_uniform else None
 
 
-def match_each(fragment: Fragment, known: Mapping[int, Gpu], is_in_pci_order: bool) -> Match:
+def match_each(fragment: Fragment, known: Mapping[int, Gpu], is_in_pci_order: bool) -> GpuMatch:
     """Matches those GPUs that it can, of an output that gives each one's address."""
     own = fragment.gpus
     places = {key: gpu.index for gpu in known.values() for key in (gpu.uuid, gpu.pci) if key}
     found = {g.index: places[key] for g in own for key in (g.pci, g.uuid) if key in places}
     has_addresses = any(gpu.pci for gpu in own)
     if found or not is_in_pci_order or (has_addresses and all(gpu.pci for gpu in known.values())):
-        return Match(found if len(set(found.values())) == len(found) else {}, True)
+        return GpuMatch(found if len(set(found.values())) == len(found) else {}, True)
     indices = [gpu.index for gpu in own]
     if len(own) == len(known) and (all(gpu.pci for gpu in own) or not has_addresses):
-        return Match(dict(zip(indices, sorted(known), strict=True)), True)
+        return GpuMatch(dict(zip(indices, sorted(known), strict=True)), True)
     is_part = fragment.is_cut and not fragment.numbered_by and known.keys() >= set(indices)
-    return Match({index: index for index in indices if is_part}, True)
+    return GpuMatch({index: index for index in indices if is_part}, True)
 
 
-def renumbered(fragment: Fragment, match: Match) -> Fragment:
+def renumbered(fragment: Fragment, match: GpuMatch) -> Fragment:
     new = match.indices
     nodes = {gpu_node(old): gpu_node(index) for old, index in new.items()}
 

@@ -1,15 +1,14 @@
 """Reads `nvidia-smi topo -m`, and the tables of the same shape: `topo -mp` and `topo -p2p`.
 
-What damage does:
+Damage to the cells between GPUs is an error that names the line. That covers cells that are
+missing, unknown or asymmetric, two different rows for one GPU, and GPU columns replaced by dots.
+Three or more rows that each show one `NV` label, though not the same one, are not damaged: behind a
+switch, each row can show its own GPU's links.
 
-- GPU-to-GPU cells missing, unknown or asymmetric; two different rows for one GPU; GPU columns
-  replaced by dots: An error that names the line.
-- Three or more rows that each show one `NV` label, but not the same one: No damage: behind a
-  switch, each row can show its own GPU's links.
-- GPU numbers skipped, or other columns replaced by dots: A note.
-- Cells run together: The cell for the same pair in the other GPU's row is used, with a note.
-- NIC cells missing or asymmetric: Those paths are unknown, with a note.
-- Affinities run together, cut short or ambiguous: They are unknown, with a note.
+Lesser damage gets a note. Where cells have run together, the pair's cell in the other GPU's row is
+used. A NIC's paths are unknown if its cells are missing or asymmetric, and so are affinities that
+are run together, cut short or ambiguous. GPU numbers may be skipped, and other columns may be
+replaced by dots.
 
 A matrix does not say whether links go through a switch. They do when a GPU's labels add up to more
 links than it has, or when one label shows more links than that model gives a peer without a switch.
@@ -27,7 +26,7 @@ from gputopo.reading import ranges
 from gputopo.reading.devices import FarEnd, Gpu, Nic, NvLinkPort, NvLinks
 from gputopo.reading.links import Link, LinkKind
 from gputopo.sources.text.fragment import Fragment
-from gputopo.sources.text.grid import PEER_STATUSES, Grid, Row, find_grids
+from gputopo.sources.text.grid import PEER_STATUSES, Grid, GridRow, find_grids
 
 _ECHOED_COMMAND = re.compile(r"\btopo +--?(\w+)(?:[ =]+([a-z])[rwnap]{0,4}\b)?", re.IGNORECASE)
 _PCIE_ONLY_FLAGS = ("mp", "matrix_pci")
@@ -106,7 +105,7 @@ def _link_matrix(grid: Grid, hides_nvlink: bool) -> Fragment:
         for node in grid.devices[len(rows) :]
     ]
     return Fragment(
-        output=f"nvidia-smi topo -m{'p' * hides_nvlink}",
+        output="nvidia-smi topo -mp" if hides_nvlink else "nvidia-smi topo -m",
         gpus=gpus,
         nics=tuple(nics),
         links=(*links, *nic_links),
@@ -115,7 +114,7 @@ def _link_matrix(grid: Grid, hides_nvlink: bool) -> Fragment:
     )
 
 
-def _checked_gpu_rows(grid: Grid) -> list[Row]:
+def _checked_gpu_rows(grid: Grid) -> list[GridRow]:
     """The verdict rests on the GPU-to-GPU block, so any damage there is an error."""
     names = grid.gpus
     if grid.devices[: len(names)] != names:
@@ -152,7 +151,7 @@ def _checked_gpu_rows(grid: Grid) -> list[Row]:
     return rows
 
 
-def _own_link_counts(rows: Sequence[Row]) -> list[int]:
+def _own_link_counts(rows: Sequence[GridRow]) -> list[int]:
     """Behind a switch, each row shows its own GPU's links. Empty unless such rows differ."""
     labels = [set(row.cells[: len(rows)]) - {"X"} for row in rows]
     cells = [cell for each in labels for cell in each if cell.startswith("NV")]
@@ -169,7 +168,7 @@ def _narrower(there: str, back: str) -> str:
     return there if there == back else min(there, back, key=lambda cell: int(cell[2:]))
 
 
-def _cuts(grid: Grid, rows: Sequence[Row]) -> Iterator[str]:
+def _cuts(grid: Grid, rows: Sequence[GridRow]) -> Iterator[str]:
     indices = [_index(row.name) for row in rows]
     if skipped := sorted(set(range(min(indices), max(indices))) - set(indices)):
         yield (
@@ -193,11 +192,11 @@ def _link(a: str, b: str, cell: str, linked: bool | None) -> Link:
     return Link(ends=(a, b), kind=level, linked=linked, pcie_level=level)
 
 
-def _nic_links(grid: Grid, gpu_rows: list[Row]) -> tuple[list[Link], list[str]]:
+def _nic_links(grid: Grid, gpu_rows: list[GridRow]) -> tuple[list[Link], list[str]]:
     """Each NIC cell has a mirror in the NIC's own row; whichever is intact is used."""
     devices, damaged = grid.devices, {}
 
-    def intact_cell(row: Row | None, column: int) -> str | None:
+    def intact_cell(row: GridRow | None, column: int) -> str | None:
         if row is None:
             return None
         if (
@@ -228,7 +227,7 @@ def _nic_links(grid: Grid, gpu_rows: list[Row]) -> tuple[list[Link], list[str]]:
     return links, [problem] if damaged else []
 
 
-def _gpus(grid: Grid, rows: list[Row]) -> tuple[tuple[Gpu, ...], list[str]]:
+def _gpus(grid: Grid, rows: list[GridRow]) -> tuple[tuple[Gpu, ...], list[str]]:
     gpus, damaged = [], []
     for row in rows:
         try:
@@ -255,7 +254,9 @@ def _gpus(grid: Grid, rows: list[Row]) -> tuple[tuple[Gpu, ...], list[str]]:
     return tuple(gpus), [problem] if damaged else []
 
 
-def _doubts(grid: Grid, rows: list[Row], hides_nvlink: bool, shows_nvlink: bool) -> Iterator[str]:
+def _doubts(
+    grid: Grid, rows: list[GridRow], hides_nvlink: bool, shows_nvlink: bool
+) -> Iterator[str]:
     if not grid.has_header:
         yield "The matrix has no header, so its CPU and NUMA affinities were not read."
     if fused := [row.name for row in rows if min(row.fused, default=len(rows)) < len(rows)]:

@@ -23,7 +23,7 @@ _NO_MATRIX = (
 
 
 def merge(fragments: Sequence[Fragment]) -> Reading:
-    machine = _Machine()
+    machine = _Merger()
     for fragment in _by_nvidia_smi(fragments):
         machine.add(fragment)
     machine.is_in_pci_order = bool(machine.gpus)
@@ -80,7 +80,7 @@ def _by_nvidia_smi(fragments: Sequence[Fragment]) -> list[Fragment]:
     return facts
 
 
-class _Machine:
+class _Merger:
     def __init__(self) -> None:
         self.gpus: dict[int, Gpu] = {}
         self.used: list[Fragment] = []

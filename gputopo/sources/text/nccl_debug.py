@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gputopo.reading.devices import Gpu, Vendor, pci_address
-from gputopo.reading.nccl import Connections, Device, Lack, NcclJob, Rank, Transport
+from gputopo.reading.nccl import Connections, Lack, LoggedGpu, LoggedRank, NcclJob, Transport
 from gputopo.sources.text.fragment import Fragment
 from gputopo.sources.text.tables import lines_of_each_shape
 
@@ -60,7 +60,7 @@ class DebugLog:
         self._rank_count = self._local_ranks = 0
         self._node_count: int | None = None
         self._fewest_hosts = 1
-        self._ranks: dict[tuple[str | None, Device], tuple[int, int]] = {}  # of how many, number
+        self._ranks: dict[tuple[str | None, LoggedGpu], tuple[int, int]] = {}  # of how many, number
         self._channels: Counter[tuple[str, str | None, _Ends]] = Counter()  # by via and host
         self._rank_pairs: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._vias: dict[str, tuple[str, int | None]] = {}
@@ -95,7 +95,8 @@ class DebugLog:
                     self._settings_of_run.clear()
                 continue
             prefix, message = line[: marker.start()], line[marker.end() :].lstrip()
-            self.line_count += marker.lastindex is not None
+            if marker.lastindex is not None:
+                self.line_count += 1
             if marker[2] and not has_lacks:
                 continue
             is_in_row = prefix.count(" ") > 3 and find_piece(prefix) is not None
@@ -162,7 +163,7 @@ class DebugLog:
         elif opening == "p2p ":
             return find("disabled between") is not None
         elif rank := find(_RANK):
-            device = Device(index=int(rank[3]) if rank[3] else None, pci=_address(rank[4]))
+            device = LoggedGpu(index=int(rank[3]) if rank[3] else None, pci=_address(rank[4]))
             place = (int(rank[2]), int(rank[1]))
             self._rank_count = max(self._rank_count, place[0])
             self._ranks[host, device] = max(self._ranks.get((host, device), place), place)
@@ -216,31 +217,31 @@ class DebugLog:
             is_cut=job.host_count > 1 or len(gpus) != (self._local_ranks or job.rank_count),
         )
 
-    def _distinct_ranks(self) -> list[Rank]:
+    def _distinct_ranks(self) -> list[LoggedRank]:
         """Each GPU once, with its number in the largest communicator."""
-        ranks: dict[object, Rank] = {}
+        ranks: dict[object, LoggedRank] = {}
         # The line at the end of a job lacks the index that the one at its start has.
         for (host, device), (_, number) in sorted(
             self._ranks.items(), key=lambda each: each[0][1].index is None
         ):
-            if device != Device():
-                rank = Rank(number=number, host=host, device=device)
+            if device != LoggedGpu():
+                rank = LoggedRank(number=number, host=host, device=device)
                 ranks.setdefault((host, device.pci or device.index), rank)
         named = [rank for rank in ranks.values() if rank.host]
         return sorted(named or ranks.values(), key=lambda rank: rank.number)
 
-    def _connections(self, ranks: list[Rank]) -> Iterator[Connections]:
+    def _connections(self, ranks: list[LoggedRank]) -> Iterator[Connections]:
         known = {(rank.host, rank.device.pci): rank.device for rank in ranks}
         by_index = defaultdict(list)
         for rank in ranks:
             by_index[rank.host, rank.device.index].append(rank.device)
 
-        def device(host: str | None, label: str | None) -> Device:
+        def device(host: str | None, label: str | None) -> LoggedGpu:
             """The brackets held the bus id up to NCCL 2.17, and hold the index since."""
             if label and len(label) <= 2 and label.isdecimal() and int(label, 16) < _FIRST_BUS_ID:
                 found = by_index.get((host, int(label)), ())
-                return found[0] if len(found) == 1 else Device(index=int(label))
-            return known.get((host, _address(label))) or Device(pci=_address(label))
+                return found[0] if len(found) == 1 else LoggedGpu(index=int(label))
+            return known.get((host, _address(label))) or LoggedGpu(pci=_address(label))
 
         for via, pairs in self._rank_pairs.items():
             channels = {key[1:]: count for key, count in self._channels.items() if key[0] == via}

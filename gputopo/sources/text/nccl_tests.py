@@ -65,7 +65,7 @@ _LONGEST_LINE = 4000
 _MOST_RANKS_BY_RATIO = 64  # more have too nearly one ratio of busbw to algbw
 
 
-class _Rank(NamedTuple):
+class _RankLine(NamedTuple):
     number: int
     group: str | None
     host: str
@@ -80,7 +80,7 @@ class _Pass(NamedTuple):
 
 
 @dataclass
-class _Row:
+class _SizeRow:
     size: int
     operation: str
     has_root: bool
@@ -94,8 +94,8 @@ class _Row:
 
 @dataclass
 class _Run:
-    ranks: dict[int, _Rank] = field(default_factory=dict)
-    rows: list[_Row] = field(default_factory=list)
+    ranks: dict[int, _RankLine] = field(default_factory=dict)
+    rows: list[_SizeRow] = field(default_factory=list)
     failed_check: bool = False
     announced: Test | None = None
     mentioned: Test | None = None  # as in a command line, which may be of another run
@@ -163,7 +163,7 @@ class Runs:
                 self._end_run()
             self._run.settings |= self._exported
             gpu = logged_gpu(int(device), name, address)
-            self._run.ranks[int(number)] = _Rank(int(number), group, host, gpu)
+            self._run.ranks[int(number)] = _RankLine(int(number), group, host, gpu)
             return
         if run.has_ended and _ROW.search(line):  # of another run, whose header was cut
             self._end_run()
@@ -187,7 +187,8 @@ class Runs:
             self._row_count += 1
             run.last_size = run.rows[-1].size
             is_wrong = any(each.is_right is False for each in run.rows[-1].passes)
-            self._wrong_count += is_wrong
+            if is_wrong:
+                self._wrong_count += 1
             if is_wrong and self._wrong_count > _MOST_ROWS_KEPT:
                 del run.rows[-1]
 
@@ -202,7 +203,7 @@ def _read_header(line: str, run: _Run) -> None:
         run.next_size = lambda size: size * step if is_factor else size + step
 
 
-def _read_figures(line: str, rows: list[_Row]) -> None:
+def _read_figures(line: str, rows: list[_SizeRow]) -> None:
     """NCCL's debug lines can break into a row, whose figures then follow on a later line."""
     start = _ROW.search(line)
     passes = list(_PASS.finditer(line, start.end() if start else 0))
@@ -210,7 +211,7 @@ def _read_figures(line: str, rows: list[_Row]) -> None:
         size, count, element, operation = start.groups()
         root = line[start.end() : passes[0].start() if passes else None].split()[:1]
         rows.append(
-            _Row(
+            _SizeRow(
                 int(size),
                 operation=operation.lower(),
                 has_root="".join(root).isdecimal(),
@@ -287,7 +288,7 @@ def _without_header(run: _Run) -> Fragment:
     return Fragment(events=(wrong,) if is_wrong else (), unjudged=(reason,))
 
 
-def _early_stop(run: _Run, rows: Sequence[_Row]) -> str | None:
+def _early_stop(run: _Run, rows: Sequence[_SizeRow]) -> str | None:
     last = rows[-1].size if rows and rows[-1] is not run.rows[-1] else run.last_size
     if run.has_ended or not rows or run.largest is None or last is None:
         return None
@@ -299,7 +300,7 @@ def _early_stop(run: _Run, rows: Sequence[_Row]) -> str | None:
     )
 
 
-def _collective(run: _Run, rows: Sequence[_Row]) -> tuple[Test, str | None]:
+def _collective(run: _Run, rows: Sequence[_SizeRow]) -> tuple[Test, str | None]:
     """With a note if it is a guess. Older versions do not print the name."""
     if run.announced or not rows:
         return run.announced or run.mentioned or Test.ALLREDUCE, None
@@ -310,7 +311,7 @@ def _collective(run: _Run, rows: Sequence[_Row]) -> tuple[Test, str | None]:
     return likeliest, note if others and likeliest != Test.ALLREDUCE else None
 
 
-def _fitting(run: _Run, row: _Row) -> list[Test]:
+def _fitting(run: _Run, row: _SizeRow) -> list[Test]:
     """The collectives that print such a row, the likeliest first."""
     first, last = row.passes[0], row.passes[-1]
     # Only sendrecv and alltoall leave the in-place pass unchecked.
@@ -333,7 +334,7 @@ def _fitting(run: _Run, row: _Row) -> list[Test]:
     return [Test.ALLGATHER, Test.ALLTOALL, Test.HYPERCUBE]
 
 
-def _gpus(ranks: Sequence[_Rank]) -> tuple[Gpu, ...]:
+def _gpus(ranks: Sequence[_RankLine]) -> tuple[Gpu, ...]:
     """Where each process sees only its own GPU, or hosts repeat them, devices have no numbers."""
     if len({rank.gpu.index for rank in ranks}) == len(ranks):
         return tuple(rank.gpu for rank in ranks)
@@ -349,7 +350,7 @@ def _gpus(ranks: Sequence[_Rank]) -> tuple[Gpu, ...]:
     )
 
 
-def _doubt(ranks: Sequence[_Rank], rows: Sequence[_Row], test: Test) -> str | None:
+def _doubt(ranks: Sequence[_RankLine], rows: Sequence[_SizeRow], test: Test) -> str | None:
     per_host = Counter(rank.host for rank in ranks)
     again = "Give the whole log of `all_reduce_perf -b 8 -e 1G -f 2 -g N` on one node."
     if len(per_host) > 1:
@@ -377,7 +378,12 @@ def _doubt(ranks: Sequence[_Rank], rows: Sequence[_Row], test: Test) -> str | No
 
 
 def _measurement(
-    row: _Row, test: Test, gpus: tuple[int, ...], tool: str, caveat: str | None, failed_check: bool
+    row: _SizeRow,
+    test: Test,
+    gpus: tuple[int, ...],
+    tool: str,
+    caveat: str | None,
+    failed_check: bool,
 ) -> Measurement:
     first = row.passes[0]
     is_wrong = failed_check or any(each.is_right is False for each in row.passes)

@@ -53,7 +53,7 @@ _FAR_ENDS = {"0x068000": FarEnd.SWITCH, "0x068001": FarEnd.CPU}
 _MOST_PORTS = 72
 
 
-class _Device(NamedTuple):
+class _XmlDevice(NamedTuple):
     pci: Element
     cpu: Element
     bridges: tuple[Element, ...]
@@ -123,22 +123,22 @@ def _fragment(system: Element) -> Fragment:
     )
 
 
-def _devices(system: Element) -> Iterator[_Device]:
+def _devices(system: Element) -> Iterator[_XmlDevice]:
     for cpu in system.findall("cpu"):
-        pending = [_Device(pci, cpu, ()) for pci in cpu.findall("pci")]
+        pending = [_XmlDevice(pci, cpu, ()) for pci in cpu.findall("pci")]
         for device in pending:
             yield device
             above = (*device.bridges, device.pci)
-            pending += [_Device(pci, cpu, above) for pci in device.pci.findall("pci")]
+            pending += [_XmlDevice(pci, cpu, above) for pci in device.pci.findall("pci")]
 
 
-def _indices(places: Sequence[_Device]) -> Sequence[int]:
+def _indices(places: Sequence[_XmlDevice]) -> Sequence[int]:
     numbers = [_number(gpu, "dev") for each in places for gpu in each.pci.findall("gpu")[:1]]
     known = [number for number in numbers if number is not None]
     return known if len(set(known)) == len(places) else range(len(places))
 
 
-def _gpu(index: int, place: _Device, cpu_list: str | None) -> Gpu:
+def _gpu(index: int, place: _XmlDevice, cpu_list: str | None) -> Gpu:
     pci, gpu = place.pci, place.pci.find("gpu")
     is_amd = pci.get("vendor") == "0x1002" or (gpu is not None and "gcn" in gpu.attrib)
     device_id = _number(pci, "device")
@@ -210,7 +210,7 @@ def _doubts(gpus: Sequence[Gpu], is_dump: bool, is_small: bool) -> Iterator[str]
         yield f"The XML links a GPU to itself, so where its links lead is unknown. {use}"
 
 
-def _level(a: _Device, b: _Device) -> LinkKind:
+def _level(a: _XmlDevice, b: _XmlDevice) -> LinkKind:
     """The XML leaves out host bridges, so `PHB` cannot be told from `NODE`."""
     if a.cpu is not b.cpu:
         return LinkKind.SYS
@@ -219,7 +219,7 @@ def _level(a: _Device, b: _Device) -> LinkKind:
     return LinkKind.PIX if a.bridges[-1] is b.bridges[-1] else LinkKind.PXB
 
 
-def _nic(number: int, net: Element, place: _Device) -> Nic:
+def _nic(number: int, net: Element, place: _XmlDevice) -> Nic:
     megabits = _number(net, "speed")
     rate = megabits / 8000 if megabits else None
     return Nic(node=f"NIC{number}", name=net.get("name"), pci=_address(place.pci), gb_per_s=rate)

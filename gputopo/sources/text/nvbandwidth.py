@@ -54,7 +54,7 @@ class _Results(msgspec.Struct):
     devices: list[str] = msgspec.field(name="gpu device list", default=[])
 
 
-class _Cell(NamedTuple):
+class _MatrixCell(NamedTuple):
     gpus: tuple[int, ...]  # source first
     figure: float | None
 
@@ -163,7 +163,7 @@ def _fragment(results: _Results, hosts: Sequence[str], size: int | None) -> Frag
     )
 
 
-def _cells(case: _Testcase) -> Iterator[_Cell]:
+def _cells(case: _Testcase) -> Iterator[_MatrixCell]:
     is_host = case.name in _HOST_CASES
     matrix = case.bandwidth_matrix
     width = len(matrix[0]) if matrix else 0
@@ -178,7 +178,7 @@ def _cells(case: _Testcase) -> Iterator[_Cell]:
             # Early versions print zero where later ones print N/A.
             figure = None if cell.upper() == "N/A" else float(cell) or None
             if is_host or a != b:
-                yield _Cell((b,) if is_host else (b, a) if is_reversed else (a, b), figure)
+                yield _MatrixCell((b,) if is_host else (b, a) if is_reversed else (a, b), figure)
 
 
 def _measurement(name: str, gpus: tuple[int, ...], figure: float, size: int | None) -> Measurement:

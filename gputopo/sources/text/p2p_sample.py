@@ -29,7 +29,7 @@ _TITLE = re.compile(
 _ELEMENTS = re.compile(r"--numElems=([1-9][0-9]{0,11})", re.I)
 _INDEX = r"[0-9]{1,4}"
 
-Pair = tuple[int, int]
+_Direction = tuple[int, int]
 
 
 def read(text: str) -> Iterator[Fragment]:
@@ -72,7 +72,7 @@ def _fragment(text: str, start: int, end: int, size: int | None) -> Fragment:
     )
 
 
-def _cells(title: re.Match[str], cell: str) -> dict[Pair, str]:
+def _cells(title: re.Match[str], cell: str) -> dict[_Direction, str]:
     table = table_after(title, _INDEX, cell, _AGAIN)
     indices = [int(column) for column in table.columns]
     return {
@@ -83,7 +83,10 @@ def _cells(title: re.Match[str], cell: str) -> dict[Pair, str]:
 
 
 def _measurements(
-    title: re.Match[str], cells: Mapping[Pair, str], access: Mapping[Pair, bool], size: int | None
+    title: re.Match[str],
+    cells: Mapping[_Direction, str],
+    access: Mapping[_Direction, bool],
+    size: int | None,
 ) -> Iterator[Measurement]:
     is_latency = title["what"].lower() == "latency"
     is_off = title["access"].lower() == "disabled"

@@ -1,12 +1,4 @@
-"""Finds the GPU that each logged error is about, and sets aside those that cannot be reached.
-
-What `grep` leaves of `nvidia-smi -q`, `lspci -vv` and `ibstat` is read too. Its devices are
-numbered in order. Lines of `lspci` count as GPUs only under a command that asks for NVIDIA's, such
-as `lspci -vv -d 10de:`; otherwise a note gives the narrow links.
-
-UUIDs that are equal, or all of one digit, have been masked and are unknown. Different GPUs that are
-each listed as GPU 0 come from separate tasks or hosts, and the verdict says so.
-"""
+"""Finds the GPU that each logged error is about, and sets aside those that cannot be reached."""
 
 from collections.abc import Sequence
 from itertools import count

@@ -27,7 +27,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3}
 Match = re.Match[str]
 
 
-class _Table(NamedTuple):
+class _PrintedTable(NamedTuple):
     before: str  # what the tool printed above it
     heading: Match
     rows: list[Match]
@@ -47,7 +47,7 @@ class _Tool(NamedTuple):
     name: str
     heading: str  # a space in these patterns stands for any spaces
     row: str
-    interpret: Callable[[str, _Table], Fragment]
+    interpret: Callable[[str, _PrintedTable], Fragment]
 
 
 def read(text: str) -> Iterator[Fragment]:
@@ -59,7 +59,7 @@ def read(text: str) -> Iterator[Fragment]:
             rows = list(_rows(text, heading.end(), end, spaced(tool.row, re.I)))
             after = text[heading.end() : min(end, heading.end() + _LONGEST_PREAMBLE)]
             if rows:
-                fragment = tool.interpret(tool.name, _Table(before, heading, rows, after))
+                fragment = tool.interpret(tool.name, _PrintedTable(before, heading, rows, after))
             else:
                 fragment = Fragment(unjudged=(f"The run of {tool.name} has no results.",))
             yield replace(fragment, output=tool.name)
@@ -85,7 +85,7 @@ def _at_largest_size(rates: Iterable[tuple[int, float]]) -> tuple[int, float]:
     return max(by_size), largest[len(largest) // 4]
 
 
-def _perftest(tool: str, table: _Table) -> Fragment:
+def _perftest(tool: str, table: _PrintedTable) -> Fragment:
     # Its older header says MB, and means MiB too.
     unit = 1 / 8 if table.heading["unit"].lower() == "gb" else 2**20 / 1e9
 
@@ -106,7 +106,7 @@ def _perftest(tool: str, table: _Table) -> Fragment:
     return Fragment(throughputs=(figure,))
 
 
-def _perftest_json(tool: str, table: _Table) -> Fragment:
+def _perftest_json(tool: str, table: _PrintedTable) -> Fragment:
     """It gives no unit for the rate, but does give the millions of messages in a second."""
     size = int(table.heading["size"])
     figure = Throughput(
@@ -119,13 +119,13 @@ def _perftest_json(tool: str, table: _Table) -> Fragment:
     return Fragment(throughputs=(figure,))
 
 
-def _perftest_latency(tool: str, table: _Table) -> Fragment:
+def _perftest_latency(tool: str, table: _PrintedTable) -> Fragment:
     row = table.rows[0]
     figure = f"{float(row['time']):g} microseconds for {byte_size(int(row['size']))}"
     return Fragment(problems=(f"{tool} shows a latency of {figure}, which is not judged.",))
 
 
-def _osu(tool: str, table: _Table) -> Fragment:
+def _osu(tool: str, table: _PrintedTable) -> Fragment:
     rows = [(int(row["size"]), float(row["rate"]) / 1000) for row in table.rows]
     # Its sizes double, so any other row is of another table.
     rising = takewhile(lambda pair: pair[1][0] > pair[0][0], pairwise([(0, 0.0), *rows]))
@@ -143,7 +143,7 @@ def _osu(tool: str, table: _Table) -> Fragment:
     return Fragment(gpus=(Gpu(index=0), Gpu(index=1)), throughputs=(figure,), is_hint=True)
 
 
-def _bandwidth_test(tool: str, table: _Table) -> Fragment:
+def _bandwidth_test(tool: str, table: _PrintedTable) -> Fragment:
     run = re.split(r"Running\s+on", table.before, flags=re.I)[-1]
     names = dict(re.findall(r"\bDevice\s+([0-9]{1,3}):[ \t]+(.+)", run, re.I)) or {"0": ""}
     gpus = tuple(logged_gpu(int(index), name) for index, name in names.items())
@@ -170,7 +170,7 @@ def _bandwidth_test(tool: str, table: _Table) -> Fragment:
     return Fragment(gpus=gpus, measurements=tuple(copies), problems=(said,), numbered_by=tool)
 
 
-def _simple_p2p(tool: str, table: _Table) -> Fragment:
+def _simple_p2p(tool: str, table: _PrintedTable) -> Fragment:
     names = {int(row[end]): row[f"{end}_name"] for row in table.rows for end in "ab"}
     access = {(int(row["a"]), int(row["b"])): row["access"].lower() == "yes" for row in table.rows}
     timed = spaced(rf"between GPU([0-9]{{1,3}}) and GPU([0-9]{{1,3}}): ({_FIGURE}) ?GB/s", re.I)
@@ -200,7 +200,7 @@ def _simple_p2p(tool: str, table: _Table) -> Fragment:
     )
 
 
-def _all_reduce_bench(tool: str, table: _Table) -> Fragment:
+def _all_reduce_bench(tool: str, table: _PrintedTable) -> Fragment:
     whole = table.heading["gigabytes"] or "0", "g", "b"  # where the rows give no size
 
     def size(row: Match) -> int:

@@ -49,15 +49,15 @@ _VARYING = re.compile(r"timestamp|pstate|(?:memory|utilization|temperature|power
 _MOST_WITHOUT_IDENTITY = 16  # rows, before they must be those of a loop
 _LONGEST_LINE = 4000
 
-_Row = Mapping[str, str]
+_CsvRow = Mapping[str, str]
 
 
-class Tables:
+class CsvReader:
     """A spreadsheet may have saved one again, with quotes, semicolons or tabs."""
 
     def __init__(self) -> None:
         self._fragments: list[Fragment] = []
-        self._table: _Table | None = None
+        self._table: _CsvTable | None = None
 
     @property
     def is_open(self) -> bool:
@@ -72,9 +72,9 @@ class Tables:
                 continue
             self.finish()
             if found := None if "--query" in line else _header(line):
-                self._table = _Table(_names(found[0]), line, found.start(), number)
+                self._table = _CsvTable(_names(found[0]), line, found.start(), number)
             elif "noheader" in line and (command := _COMMAND.search(line)):
-                self._table = _Table(_names(command[1]), line, 0, number)
+                self._table = _CsvTable(_names(command[1]), line, 0, number)
 
     def finish(self) -> list[Fragment]:
         self._fragments += self._table.fragments() if self._table else ()
@@ -82,7 +82,7 @@ class Tables:
         return self._fragments
 
 
-class _Table:
+class _CsvTable:
     """With -l, it lists each GPU again and again. Only the rows that differ are kept."""
 
     def __init__(self, names: list[str], header: str, start: int, line: int) -> None:
@@ -109,7 +109,7 @@ class _Table:
             self._add(identity or self._row_count, row, faults, number)
         return True
 
-    def _add(self, identity: object, row: _Row, faults: Sequence[str], line: int) -> None:
+    def _add(self, identity: object, row: _CsvRow, faults: Sequence[str], line: int) -> None:
         earlier, stated = self._gpus.get(identity), whole_number(row.get("index", "")[:4])
         place = len(self._gpus) if stated is None else stated
         gpu = _gpu(earlier.index if earlier else place, row)
@@ -162,7 +162,7 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" []") for cell in re.split(r"[,;\t]", line.strip().strip(",;"))]
 
 
-def _row(names: list[str], line: str) -> _Row | None:
+def _row(names: list[str], line: str) -> _CsvRow | None:
     """Prose under a table is no row, and neither is a table of something else."""
     cells = [cell.removesuffix(".0") if cell.count(".") == 1 else cell for cell in _cells(line)]
     row = dict(zip(names, cells, strict=False))
@@ -176,7 +176,7 @@ def _row(names: list[str], line: str) -> _Row | None:
     return row if is_row and all(fits) and _names(line) != names else None
 
 
-def _gpu(index: int, row: _Row) -> Gpu:
+def _gpu(index: int, row: _CsvRow) -> Gpu:
     def number(name: str) -> int | None:
         return whole_number(row.get(name, "").removesuffix(" %"))
 
@@ -206,7 +206,7 @@ def _gpu(index: int, row: _Row) -> Gpu:
     )
 
 
-def _health(row: _Row) -> Health:
+def _health(row: _CsvRow) -> Health:
     def flag(name: str) -> bool | None:
         return row[name] in _YES if row.get(name) in (*_YES, *_NO) else None
 

@@ -1,4 +1,7 @@
-"""Reads `nvidia-smi -q`, as text or XML."""
+"""Reads `nvidia-smi -q`, as text or XML.
+
+What `grep` leaves of it is read too, and its GPUs are then numbered in order.
+"""
 
 import io
 import re
@@ -115,13 +118,13 @@ _XML_NAMES = {
     "pending blacklist": "pending page blacklist",
 }
 
-Entry = tuple[str, str | None]  # a name in lower case, and its value; None for a heading
+_Field = tuple[str, str | None]  # a name in lower case, and its value; None for a heading
 
 
 class _Values:
     """One GPU's values. Pastes lose their indentation, so each goes under the last heading."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[_Field]) -> None:
         self.anywhere: dict[str, str] = {}  # as written
         self._under: dict[str, dict[str, str]] = {}  # in lower case
         self.errors: set[str] = set()
@@ -200,7 +203,7 @@ def _known_entries(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str,
                 yield number, place, name, value
 
 
-def _with_headings(table: Mapping[tuple[str, str], str]) -> Iterator[Entry]:
+def _with_headings(table: Mapping[tuple[str, str], str]) -> Iterator[_Field]:
     for (heading, name), value in table.items():
         yield from ((heading, None), (name, value))
 
@@ -276,13 +279,13 @@ def _stated(pattern: str, text: str) -> str | None:
     return found and found[1]
 
 
-def _text_entries(section: str) -> Iterator[Entry]:
+def _text_entries(section: str) -> Iterator[_Field]:
     for line in filter(str.strip, section.split("\n")[1:]):
         name, colon, value = line.partition(":")
         yield " ".join(name.lower().split()), " ".join(value.split()).strip("[]") if colon else None
 
 
-def _xml_entries(section: str) -> Iterator[Entry]:
+def _xml_entries(section: str) -> Iterator[_Field]:
     """As far as it goes: it may be cut short, and what follows the GPU is no part of it."""
     from defusedxml import ElementTree  # type: ignore[import-untyped,unused-ignore]
 

@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     text: str
 
 
-class _Record(NamedTuple):
+class _WrappedRecord(NamedTuple):
     pieces: list[Piece]
     time: str  # as it is written; empty for text that was not wrapped
 
@@ -74,12 +74,12 @@ class _Unwrapper:
         self._remarks.clear()
         return pieces
 
-    def _plain(self, text: str) -> _Record:
+    def _plain(self, text: str) -> _WrappedRecord:
         piece = Piece(self._number, text)
         self._number += text.count("\n")
-        return _Record([piece], "")
+        return _WrappedRecord([piece], "")
 
-    def _of_json(self, text: str, is_last: bool) -> Iterator[_Record]:
+    def _of_json(self, text: str, is_last: bool) -> Iterator[_WrappedRecord]:
         done = position = false_starts = 0
         decode = json.JSONDecoder(strict=False).raw_decode
         has_messages = '"' in text and _MESSAGE_KEY.search(text) is not None
@@ -103,11 +103,13 @@ class _Unwrapper:
                 done = position
         yield from self._between(text[done:]) if done else [self._plain(text)]
 
-    def _between(self, text: str) -> Iterator[_Record]:
+    def _between(self, text: str) -> Iterator[_WrappedRecord]:
         """What stands around JSON values. Their line ends and commas are of no use."""
         record = self._plain(text)
         if text.strip(" \t\r\n,[]"):
-            yield _Record([Piece(record.pieces[0].number, text.removesuffix("\n") + "\n")], "")
+            yield _WrappedRecord(
+                [Piece(record.pieces[0].number, text.removesuffix("\n") + "\n")], ""
+            )
 
     def _of_value(
         self, value: object, around: Mapping[str, str]
@@ -155,7 +157,7 @@ class _Unwrapper:
 
     def _numbered(
         self, messages: Sequence[tuple[list[str], Mapping[str, str]]], source: str
-    ) -> Iterator[_Record]:
+    ) -> Iterator[_WrappedRecord]:
         """Each line is looked for in the JSON's text, where that has several."""
         cursor, has_lines = 0, "\n" in source
         for lines, around in messages:
@@ -171,7 +173,7 @@ class _Unwrapper:
                     self._number += source.count("\n", cursor, found)
                     cursor = found + 1
                 pieces.append(Piece(self._number, _line(line, prefix)))
-            yield _Record(pieces, around.get("time", "?"))
+            yield _WrappedRecord(pieces, around.get("time", "?"))
         self._number += source.count("\n", cursor)
 
     def _has_csv(self, text: str) -> bool:
@@ -184,7 +186,7 @@ class _Unwrapper:
                 self._columns, self._delimiter = columns, found[0][0]
         return bool(self._columns)
 
-    def _of_csv(self, text: str) -> Iterator[_Record]:
+    def _of_csv(self, text: str) -> Iterator[_WrappedRecord]:
         lines = re.findall(r".*\n|.+", text)
         rows, done = csv.reader(lines, delimiter=self._delimiter), 0
         with suppress(csv.Error):
@@ -256,7 +258,7 @@ def _line(message: str, prefix: str = "") -> str:
     return (prefix + f"{INNER_BREAK}{prefix}".join(lines) + "\n").encode(errors="replace").decode()
 
 
-def _oldest_first(records: Iterable[_Record]) -> Iterator[_Record]:
+def _oldest_first(records: Iterable[_WrappedRecord]) -> Iterator[_WrappedRecord]:
     """A cloud's console lists the newest record first, which turns a table upside down."""
     for _, group in groupby(records, lambda record: bool(record.time)):
         run = list(group)
