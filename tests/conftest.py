@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import defaultdict
 from itertools import count
@@ -7,6 +8,8 @@ import pytest
 from hypothesis import settings
 
 from tests.shell import Shell, shell_on
+
+gc.set_threshold(50_000)  # readings are many small objects, and few of them are garbage
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")

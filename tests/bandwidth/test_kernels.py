@@ -11,6 +11,8 @@ import pytest
 
 from tests.sim.toolchain import KERNELS, compile_cxx, installed
 
+pytestmark = pytest.mark.xdist_group("kernels")  # or each worker would compile them again
+
 ARCHITECTURES = (70, 75, 80, 86, 89, 90, 100, 120)
 # The disassembler comes from CUDA 13, which has dropped Volta.
 READABLE_ARCHITECTURES = tuple(sm for sm in ARCHITECTURES if sm >= 80)
