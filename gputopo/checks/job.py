@@ -36,6 +36,10 @@ def job_remarks(request: CheckRequest) -> Outcomes:
     if (job := request.machine.job) is None:
         return
     if job.failure:
+        for sign in dict.fromkeys(clue.sign for clue in job.survived):
+            if signs.sign_of(sign).cause in (signs.Cause.MACHINE, signs.Cause.NETWORK):
+                alike = [clue for clue in job.survived if clue.sign == sign]
+                yield Note(f"This error did not end the job, but look into it. {quoted(alike)}")
         yield NotTested("the machines themselves (run `gputopo check --measure` on each)")
         return
     by_sign = defaultdict(list)

@@ -69,7 +69,7 @@ class Job:
             return None
         clues = [
             *self._reinterpreted(without_aftermath(errors, self.members)),
-            *faults.beside(self._reading, self._live),
+            *self._beside_the_log(errors),
             *odd_ones(self._live, self._log.rank_count),
             *self._silent(errors),
         ]
@@ -125,6 +125,18 @@ class Job:
     @cached_property
     def _errors(self) -> list[Clue]:
         return [clue for clue in self._live if tier_of(clue) < Tier.WARNING]
+
+    def _beside_the_log(self, errors: Sequence[Clue]) -> Iterator[Clue]:
+        """A fault of one host's GPU gives no CUDA error on another, except in a peer's memory."""
+        struck = [clue for clue in errors if tier_of(clue) == Tier.AMBIGUOUS]
+        hosts = {clue.host for clue in struck}
+        is_local = bool(struck) and all(c.sign != signs.PEER_MEMORY.code for c in struck)
+        for clue in faults.beside(self._reading, self._live):
+            host = self.members.host_at(clue.host)
+            # A kernel may know its host by another name than the job does.
+            is_elsewhere = host in self.members.hosts and hosts.isdisjoint([host, None])
+            if not (is_local and is_elsewhere):
+                yield replace(clue, host=host)
 
     def _reinterpreted(self, errors: Sequence[Clue]) -> Iterator[Clue]:
         """Some messages mean something else, given where the job ran."""

@@ -47,7 +47,7 @@ def without_incidents(clues: Sequence[Clue], used_nics: Sequence[str]) -> list[C
             is_up_again = returns.get((clue.host, clue.nic), 0) >= clue.count
             is_harmless = not has_transfer_failed if is_up_again else is_beside_another_cause
             return is_unused or is_harmless
-        may_be_caught = clue.sign == signs.EXCEPTION.code and not clue.is_fatal
+        may_be_caught = sign_of(clue.sign) in signs.MAY_BE_CAUGHT and not clue.is_fatal
         return may_be_caught and has_cause and clue.stream not in ended
 
     return [clue for clue in clues if not is_incident(clue)]

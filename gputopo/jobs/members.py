@@ -8,6 +8,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gputopo.jobs import signs
+from gputopo.reading.events import short_host
 from gputopo.reading.job import Clue, Interface, JobLog
 
 # Interfaces of containers, virtual machines and a server's own management controller.
@@ -17,17 +18,27 @@ _LOCAL_INTERFACE = re.compile(r"lo$|veth|docker|br-|virbr|cali|cni|flannel|lxc|u
 class Roster:
     def __init__(self, log: JobLog) -> None:
         self._log = log
-        self._hosts = dict(log.ranks)
+        self._spellings: dict[str, set[str]] = defaultdict(set)
+        named = [host for stream in log.streams for host in stream.hosts]
+        for name in filter(None, [*named, *(host for _, host in log.ranks)]):
+            self._spellings[short_host(name)].add(name)
+        self._hosts = {rank: host and self._one_name(host) for rank, host in log.ranks}
+        self._stream_hosts = [set(map(self._one_name, each.hosts)) for each in log.streams]
         self._placed_count = sum(bool(host) for host in self._hosts.values())
         self._by_address = {each.address: each.host for each in log.interfaces}
         self._interfaces: dict[str | None, list[Interface]] = defaultdict(list)
         for interface in log.interfaces:
-            self._interfaces[interface.host].append(interface)
+            self._interfaces[self._one_name(interface.host)].append(interface)
+
+    def _one_name(self, host: str) -> str:
+        """NCCL leaves out the domain, and torchrun does not. Two domains mean two hosts."""
+        known = self._spellings.get(short_host(host), set())
+        with_domain = {name.lower() for name in (host, *known) if "." in name}
+        return min(sorted(known), key=len) if known and len(with_domain) < 2 else host
 
     @cached_property
     def hosts(self) -> set[str]:
-        named = (host for stream in self._log.streams for host in stream.hosts)
-        return {*named, *filter(None, self._hosts.values())}
+        return set(filter(None, self._hosts.values())).union(*self._stream_hosts)
 
     @cached_property
     def is_on_one_host(self) -> bool:
@@ -46,16 +57,16 @@ class Roster:
 
     def host_at(self, peer: str | None) -> str | None:
         """A peer is given by its address or its name. An address that no line explains stays."""
-        return self._by_address.get(peer or "", peer)
+        return peer and self._one_name(self._by_address.get(peer, peer))
 
     def placed(self, clue: Clue) -> Clue:
         """With the host that wrote it, where other lines show that."""
         host = self.host_at(clue.host) or (None if clue.rank is None else self.host_of(clue.rank))
-        streams = self._log.streams
-        own = streams[clue.stream].hosts if clue.stream < len(streams) else ()
+        streams = self._stream_hosts
+        own = streams[clue.stream] if clue.stream < len(streams) else set()
         # A single file may hold the lines of hosts that never say their names.
         if host is None and len(own) == 1 and (len(streams) > 1 or not self._has_unplaced_ranks):
-            host = own[0]
+            (host,) = own
         return clue if host == clue.host else replace(clue, host=host)
 
     @cached_property
@@ -80,8 +91,8 @@ class Roster:
         ended = {clue.host for clue in clues if clue.sign == signs.JOB_EXIT.code}
         streams = {clue.stream for clue in clues}
         has_own_log = any(
-            set(stream.hosts) == silent and number not in streams
-            for number, stream in enumerate(self._log.streams)
+            hosts == silent and number not in streams
+            for number, hosts in enumerate(self._stream_hosts)
         )
         return min(silent) if has_own_log or (ended >= self.hosts - silent and ended) else None
 

@@ -66,8 +66,9 @@ _HOST, _NAMED, _NOBODY = Blames.HOST, Blames.NAMED, Blames.NOBODY
 _DRAIN = "Exclude the host from the next run, and have it repaired."
 _ADD_DMESG = "Give gputopo the output of `dmesg` on that host with this log"
 _RECORD = (
-    "Run it again with NCCL_DEBUG=INFO, TORCH_FR_BUFFER_SIZE=2000 and "
-    "TORCH_NCCL_DUMP_ON_TIMEOUT=1, and give gputopo the log of every host, the dumps and `dmesg`."
+    "Run it again with NCCL_DEBUG=INFO, TORCH_FR_BUFFER_SIZE=2000, TORCH_NCCL_DUMP_ON_TIMEOUT=1 "
+    "and TORCH_FR_DUMP_TEMP_FILE=logs/trace_, and give gputopo the log of every host, the dumps "
+    "and `dmesg`."
 )
 _TAKE_STACKS = "When it hangs again, see where that rank is with `py-spy dump --pid PID`."
 
@@ -98,7 +99,7 @@ NIC_FAULT = Sign(
     "Exclude the host, and check that port's cable, and its counters with `perfquery`.", _HOST)
 NO_ANSWER = Sign(
     "no-answer", _NETWORK, Tier.ROUTE, "RDMA transfers with $who got no answer",
-    "Run `ib_write_bw` between the two ends, and check their cables and port counters. If no job "
+    "Run `ib_write_bw` between $ends, and check their cables and port counters. If no job "
     "has ever run there, check NCCL_IB_HCA, and on RoCE the GID index and the routes.",
     Blames.COMMON_END)
 NO_RDMA_ROUTE = Sign(
@@ -203,6 +204,14 @@ MISMATCH = Sign(
 EXCEPTION = Sign(
     "exception", _PROGRAM, Tier.EXCEPTION, "$who raised an exception",
     "Fix the exception.")
+STORAGE = Sign(
+    "storage", _SETUP, Tier.EXCEPTION, "a file system failed $who, or is full",
+    "Check its mount and its free space on that host. If they are sound now, run the job again.",
+    is_certain=False)
+WEB_SERVER = Sign(
+    "web-server", _PROGRAM, Tier.EXCEPTION, "a request of $who to a web server failed",
+    "Check that the host can reach that server, or fetch the data before the job starts.",
+    is_certain=False)
 ILLEGAL_ACCESS = Sign(
     "illegal-access", _PROGRAM, Tier.AMBIGUOUS, "a kernel of $who used a bad address",
     "Find the kernel with CUDA_LAUNCH_BLOCKING=1. If it fails on one host only, check that host.")
@@ -270,6 +279,7 @@ PORT_UP = LAST_CALL._replace(code="port-up")
 TERMINATED = LAST_CALL._replace(code="terminated")  # by its launcher, which is cleaning up
 # fmt: on
 
+MAY_BE_CAUGHT = (EXCEPTION, STORAGE)
 SIGNS = {each.code: each for each in list(globals().values()) if isinstance(each, Sign)}
 
 

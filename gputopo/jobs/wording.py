@@ -36,7 +36,9 @@ def sentence(job: Job, failure: Failure) -> str:
 
 def next_step(job: Job, failure: Failure) -> str:
     interface = job.members.shared_interface(failure.hosts) or "NAME"
-    return Template(failure.sign.next_step).substitute(interface=interface)
+    pairs = ((clue.host, job.members.host_at(clue.peer)) for clue in failure.proof)
+    ends = next((listed(pair) for pair in pairs if all(pair)), "the two ends")
+    return Template(failure.sign.next_step).substitute(interface=interface, ends=ends)
 
 
 def _who(failure: Failure) -> str:

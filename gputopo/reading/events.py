@@ -48,3 +48,8 @@ class Event(Record, frozen=True, kw_only=True):
     def identity(self) -> tuple[object, ...]:
         """Events of one identity are repeats, and the first stands for them all."""
         return (self.kind, self.number, self.is_fatal, self.gpus, self.pci, self.host)
+
+
+def short_host(host: str) -> str:
+    """Without its domain. An address stays whole."""
+    return host if host[:1].isdigit() else host.lower().partition(".")[0]

@@ -32,6 +32,7 @@ BOARD = matrix(8, default="NV18")
 RUNNING = start() + steps(1, 5)
 PORT_ERROR = warning("NET/IB : mlx5_1:1 Got async event : port error", "box1")
 LAUNCH_FAILURE = raised(3, "RuntimeError: CUDA error: unspecified launch failure")
+FELL_OFF = "NVRM: Xid (PCI:0000:28:00): 79, pid=7, GPU has fallen off the bus.\n"
 PEER_MEMORY = (
     "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware"
 )
@@ -92,6 +93,21 @@ ENDINGS = {
     "a CUDA error": (LAUNCH_FAILURE, "unknown", "unknown", RANK_3),
     "a CUDA error and Xid 79": (LAUNCH_FAILURE + posts.xid(79), "fail", "machine", RANK_3),
     "a CUDA error and Xid 31": (LAUNCH_FAILURE + posts.xid(31), "unknown", "program", RANK_3),
+    "a CUDA error and an Xid of another host": (
+        f"box0 kernel: {FELL_OFF}{LAUNCH_FAILURE}", "fail", "unknown", RANK_3),
+    "a CUDA error and an Xid under its host's full name": (
+        f"box1.example.com kernel: {FELL_OFF}{LAUNCH_FAILURE}", "fail", "machine", RANK_3),
+    "a kill, with the host's full name": (
+        summary(3, -9).replace("box1", "box1.example.com"), "unknown", "program", RANK_3),
+    "a file system that fails": (
+        raised(3, "OSError: [Errno 5] Input/output error: 'a.pt'") + victims(0),
+        "unknown", "setup", RANK_3),
+    "a web server that does not answer": (
+        raised(3, "requests.exceptions.ReadTimeout: HTTPSConnectionPool(host='a'): Read timed out")
+        + victims(0), "unknown", "program", RANK_3),
+    "the job's own server that has gone": (
+        raised(3, "requests.exceptions.ConnectionError: HTTPConnectionPool(host='127.0.0.1')"),
+        "unknown", "unknown", NOBODY),
     "an exception and an old Xid": (
         posts.xid(79) + raised(3, "KeyError: 'x'"), "fail", "program", RANK_3),
     "an ECC error": (
@@ -264,3 +280,13 @@ def test_real_jobs_with_planted_faults():
         assert (job.cause or "none") in case["causes"], case["name"]
         if job.cause:
             assert [list(job.ranks), list(job.hosts)] == [case["ranks"], case["hosts"]]
+
+
+def test_the_report_names_both_ends_and_a_port_error_that_was_not_the_cause():
+    assert (
+        "between box0 and box1"
+        in gputopo.check(gputopo.parse(RUNNING + completion(0, 1))).job.next_step
+    )
+    report = gputopo.check(gputopo.parse(RUNNING + PORT_ERROR + raised(3, "KeyError: 'x'")))
+    assert report.job.cause == "program"
+    assert "port error" in " ".join(report.problems)

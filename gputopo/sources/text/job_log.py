@@ -168,7 +168,7 @@ class JobReader:
         is_handling = rank in stream.handling
         if is_handling and line.is_exception:
             stream.handling.remove(rank)
-        if is_only_mentioned(line.before) or (is_handling and sign is signs.EXCEPTION):
+        if is_only_mentioned(line.before) or (is_handling and sign in signs.MAY_BE_CAUGHT):
             return
         if Is.RAISED in message.traits and not (
             line.is_exception and (self._has_traceback or line.is_uncaught)

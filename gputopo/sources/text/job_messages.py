@@ -304,6 +304,14 @@ JOB_MESSAGES = (
        "NCCL WARN Could not find real path of /sys/class/pci_bus/0000:2a"),
 
     # Tracebacks
+    _M(s.STORAGE, "errno", r"oserror: \[errno (?:5|28|30|107|108|116|122)\]",
+       "OSError: [Errno 116] Stale file handle: 'model.pt'", _EXCEPTION),
+    # A job's own servers speak plain HTTP, and a failed request to one of those is an echo.
+    _M(s.WEB_SERVER, "https|:443",
+       r"\[rank[0-9]+\]:\s(?:requests|urllib3|botocore|aiohttp|httpx)\.[\w.]{1,80}: "
+       r".{0,200}(?:https(?:connectionpool|://)|:443\b)",
+       "[rank3]: requests.exceptions.ConnectionError: HTTPSConnectionPool(host='example.com')",
+       _FATAL),
     _M(s.TIMEOUT, "timeout|timed out",
        rf"timeout{_RAISED}|{_RAISED}.{{0,300}}(?:\btimed out|(?:wait|socket|recv) timeout)",
        "TimeoutError: RPC call to execute_model timed out.", _EXCEPTION),

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from gputopo.reading.base import Record
-from gputopo.reading.events import Event
+from gputopo.reading.events import Event, short_host
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CLOCK = r"(?P<h>[0-9]{2}):(?P<m>[0-9]{2}):(?P<s>[0-9]{2}(?:\.[0-9]{1,9})?)"
@@ -92,10 +92,11 @@ def moment_in(line: str) -> Moment | None:
 
 def lasting_faults(states: Sequence[State]) -> Iterator[Event]:
     """Those with no later healthy line on the same host and about the same part."""
-    is_one_host = len({_short(each.host) for each in states} - {None}) < 2
+    is_one_host = len({short_host(each.host) for each in states if each.host}) < 2
     by_part = defaultdict(list)
     for state in states:
-        by_part[state.part, None if is_one_host else _short(state.host)].append(state)
+        host = None if is_one_host or not state.host else short_host(state.host)
+        by_part[state.part, host].append(state)
     backwards = _files_with_the_newest_first(states)
     for alike in by_part.values():
         healthy = [each for each in alike if each.fault is None]
@@ -128,8 +129,3 @@ def _files_with_the_newest_first(states: Sequence[State]) -> set[str | None]:
             moments[state.file].append(state.moment)
     steps = {file: [b.since(a) for a, b in pairwise(each)] for file, each in moments.items()}
     return {file for file, spans in steps.items() if any(spans) and max(spans) <= 0}
-
-
-def _short(host: str | None) -> str | None:
-    """Without its domain. An address stays whole."""
-    return host and (host if host[0].isdigit() else host.lower().partition(".")[0])
