@@ -107,7 +107,8 @@ class GpuMissing(Defect, frozen=True, kw_only=True):
 
     It is an error if something shows that a GPU was lost: a bare-metal host has too few on its PCI
     bus, or the log has a fatal Xid or a failed start for the one that is not listed. Drain the node
-    and power-cycle it. With seven GPUs and no such sign, the verdict is unknown.
+    and power-cycle it. With seven GPUs and no such sign, the verdict is unknown. So it is for three
+    bridged pairs of server cards beside one that has no link.
 
     It does not fire where the GPUs are a share of the board. That shows in `--gpus`, in `--count`,
     in a baseline, in `CUDA_VISIBLE_DEVICES`, in Slurm's count, or in a container's device files.

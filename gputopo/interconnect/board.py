@@ -21,12 +21,13 @@ def missing_gpus(routes: Routes) -> Iterator[GpuMissing]:
     is_listed_whole = reading.allocation is not None and reading.host_count == 1
     if not is_listed_whole or reading.source == Source.SAMPLE or not count:
         return
-    if not all(_is_module(routes, gpu) for gpu in routes.gpus):
+    are_modules = all(_is_module(routes, gpu) for gpu in routes.gpus)
+    if not (are_modules or _lacks_one_partner(routes)):
         return
     facts = reading.host_facts or HostFacts()
     counted = count + len(reading.lost) + len(reading.forbidden)
     is_real_bus = reading.virtualized is False and not any(map(is_path_hidden, routes.gpus))
-    on_bus = (facts.gpus_on_bus or 0) if is_real_bus else 0
+    on_bus = (facts.gpus_on_bus or 0) if is_real_bus and are_modules else 0  # a slot may be empty
     built = _whole_boards(on_bus)
     # Some hosts without an NVSwitch are built with six GPUs.
     if on_bus >= counted and on_bus < built and (on_bus + 1 == built or routes.on_switch):
@@ -54,6 +55,20 @@ def _whole_boards(count: int) -> int:
 def _is_module(routes: Routes, gpu: Gpu) -> bool:
     model, wiring, _ = routes.design(gpu)
     return model.form == Form.SXM or wiring == Wiring.SWITCH
+
+
+def _lacks_one_partner(routes: Routes) -> bool:
+    """In a server, three bridged pairs and a card without links are what is left of four pairs.
+
+    A workstation's board often has just seven slots.
+    """
+    alone = [gpu for gpu in routes.gpus if not routes.is_whole_pair(gpu)]
+    if len(routes.gpus) + 1 != _LARGE_BOARD or len(alone) != 1:
+        return False
+    (odd,) = alone
+    is_for_servers = routes.model(odd).server_card or routes.model(odd).is_sold_linked
+    is_like_the_rest = len(routes.siblings(odd)) == len(routes.gpus)
+    return is_for_servers and is_like_the_rest and not (routes.has_links(odd) or odd.mig)
 
 
 def _is_share(reading: Reading, facts: HostFacts) -> bool:

@@ -8,7 +8,7 @@ import gputopo
 from gputopo.reading.health import Health, Slowdown
 from tests import fleets
 from tests.fixtures import posts
-from tests.machines import found, link_status, matrix
+from tests.machines import bridged, found, link_status, matrix
 from tests.shell import needs_simulated_cuda, reading_of
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -288,3 +288,25 @@ def test_an_unpaired_set_fails_only_the_claims_that_it_does_not_meet():
     gputopo.assert_topology(topo, pairing="none")
     with pytest.raises(AssertionError, match="`paired` is not met"):
         gputopo.assert_topology(topo, require="paired")
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "verdict"),
+    [
+        ("gpu-absent:2", {}, "unknown"),
+        ("gpu-absent:2", {"count": 7}, "pass"),
+        ("gpu-withheld:2", {}, "pass"),
+    ],
+)
+def test_seven_bridged_cards_may_be_eight_that_lost_one(fault, options, verdict):
+    assert gputopo.check(reading_of(f"h100-nvl-8 {fault}"), **options).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("model", "links", "result"),
+    [("NVIDIA A40", 4, "unknown gpu-missing warning"), ("NVIDIA RTX A6000", 4, "pass")],
+)
+def test_a_workstation_may_have_just_seven_slots(model, links, result):
+    text = matrix(7, bridged((0, 1), (2, 3), (4, 5), cell=f"NV{links}"))
+    status = link_status(model, *[links] * 6, 0).replace("26.562", "14.062")
+    assert judged(gputopo.parse(text + status)) == result
