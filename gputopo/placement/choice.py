@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict
 
 from gputopo.defects import Effect, in_brief
+from gputopo.defects.fabric import TrafficRefused
 from gputopo.defects.pairing import LinksAbsent
 from gputopo.errors import GputopoError
 from gputopo.interconnect.islands import Pairing
@@ -103,10 +104,10 @@ def _reasons(pool: Pool, members: Members, pairing: Pairing) -> Iterator[str]:
     else:
         levels = {each.kind for each in reading.links_among(gpus)}
         farthest = next((f" ({level})" for level in reversed(PCIE_LEVELS) if level in levels), "")
-        if pairing == Pairing.NONE:
-            yield f"No {link} joins them, so traffic uses PCIe{farthest}."
-        elif len(islands) > len(pool.machine.islands(gpus)):
+        if any(each.kind == TrafficRefused.kind for each in pool.assess(members).defects):
             yield f"Some {link} cables between them cannot be used, so PCIe{farthest} stands in."
+        elif pairing == Pairing.NONE:
+            yield f"No {link} joins them, so traffic uses PCIe{farthest}."
         else:
             groups = listed("+".join(str(gpu.index) for gpu in pool.named(i)) for i in islands)
             yield f"They form the islands {groups}, with PCIe between them{farthest}."
@@ -115,8 +116,8 @@ def _reasons(pool: Pool, members: Members, pairing: Pairing) -> Iterator[str]:
         yield "`gputopo check` fails this set, and no better one is free."
         yield from in_brief(faults, words)
     yield from assessment.doubts
-    # The first sentence has said what links are absent.
+    told = {LinksAbsent.kind, *(each.kind for each in faults)}  # the first by the opening sentence
     others = pool.assess(members).with_effect(Effect.MAY_BE_MEANT)
-    if others := [d for d in others if d not in faults and not isinstance(d, LinksAbsent)]:
+    if others := [each for each in others if each.kind not in told]:
         yield "`gputopo check` has more to say of them."
         yield from in_brief(others, words)

@@ -71,8 +71,7 @@ def select_gpus(
     if members is None:
         nearest = _best(pool, _SetRequest(count, request.include), prefer_idle)
         if nearest is None:
-            faults = pool.assess_for_job(pool.everyone).with_effect(Effect.BREAKS)
-            broken = ["Each has a fault that breaks jobs.", *in_brief(faults, machine.words)]
+            broken = ["Each has a fault that breaks jobs.", *_breaking_faults(pool)]
             raise _no_fit(asked, [*broken, *remarks])
         best = describe(pool, nearest, remarks)
         is_unknown = required is not None and machine.meets(best.gpus, required) is None
@@ -84,6 +83,8 @@ def select_gpus(
         raise FitUnknownError(
             f"The input does not show the memory of {listed(unknown)}. Add --model."
         )
+    if machine.defects and (shunned := _breaking_faults(pool)):
+        remarks += ["It avoids a fault between GPUs that breaks jobs.", *shunned]
     if prefer_idle:
         remarks += _remarks_on_busy(pool, members)
     if is_linkless:
@@ -92,6 +93,11 @@ def select_gpus(
     elif tp > 1:
         remarks.append(f"Each {tp} consecutive ranks share an island.")
     return describe(pool, members, remarks)
+
+
+def _breaking_faults(pool: Pool) -> list[str]:
+    faults = pool.assess_for_job(pool.everyone).with_effect(Effect.BREAKS)
+    return in_brief(faults, pool.machine.words)
 
 
 def divisible(count: int, tp: int | None) -> tuple[int, int]:

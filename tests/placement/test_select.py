@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import gputopo
 from gputopo.interconnect.rings import count_mesh_rings
 from gputopo.sources.samples import sample_names
+from tests import fleets
 from tests.machines import bridged, found, indices, matrix
 from tests.shell import reading_of
 from tests.sources.test_corpus import NAMES
@@ -325,3 +326,12 @@ def test_the_reason_agrees_with_the_pairing_where_cables_cannot_be_used():
     choice = gputopo.select(reading_of("h100-nvl-pod-paired p2p-disabled"), 2)
     assert choice.pairing == "full"
     assert choice.reason.startswith("Some NVLink cables between them cannot be used, so PCIe")
+    reason = gputopo.select(reading_of("h100-sxm-8 p2p-disabled"), 2).reason
+    assert reason.startswith("Some NVLink cables between them cannot be used")
+    assert reason.count("nvlink-p2p-disabled") == 1
+
+
+def test_the_reason_names_a_broken_pair_that_it_avoids():
+    choice = gputopo.select(fleets.corrupted(fleets.node("dgx1-v100", "a")), 2)
+    assert "p2p-corrupt" in choice.reason
+    assert indices(choice.gpus) != [0, 1]
