@@ -21,20 +21,27 @@ class Scheduler:
         self.owners: dict[tuple[str, str], str] = {}
 
     def register(self, node: str, snapshot: str) -> None:
-        self.nodes[node] = gputopo.parse(snapshot)
+        """A node takes new jobs only while its latest snapshot passes."""
+        topo = gputopo.parse(snapshot)
+        if gputopo.check(topo):
+            self.nodes[node] = topo
+        else:
+            self.nodes.pop(node, None)
 
     def place(self, job: str, count: int) -> tuple[str, gputopo.Choice] | None:
         """The node and the GPUs for a job, or None if it must wait for a paired set."""
-        offers = {}
+        offers, free_counts = {}, {}
         for node, topo in sorted(self.nodes.items()):
             free = [gpu for gpu in topo.allocated if (node, identity(gpu)) not in self.owners]
+            free_counts[node] = len(free)
             try:
                 offers[node] = gputopo.select(topo, count, available=free, require="paired")
             except gputopo.NoFitError:
                 continue
         if not offers:
             return None
-        node = max(offers, key=lambda name: offers[name].score)
+        # Every sound single GPU scores 0. The fullest node then wins, which keeps others whole.
+        node = max(offers, key=lambda name: (offers[name].score, -free_counts[name]))
         self.owners.update({(node, identity(gpu)): job for gpu in offers[node].gpus})
         return node, offers[node]
 

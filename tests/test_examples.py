@@ -5,7 +5,7 @@ import pytest
 
 import gputopo
 from tests.machines import indices, matrix
-from tests.shell import REPOSITORY, needs_simulated_cuda
+from tests.shell import REPOSITORY, needs_simulated_cuda, reading_of
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -41,8 +41,17 @@ def test_scheduler_ranks_nodes_and_waits_rather_than_split(on):
         "job1: fast GPU1 GPU3",
         "job2: slow GPU0 GPU1",
         "job3: waits",
-        "job4: bad GPU0",
+        "job4: waits",
     ]
+
+
+def test_scheduler_keeps_a_large_node_whole_and_drops_one_that_fails():
+    scheduler = runpy.run_path(EXAMPLES / "scheduler.py")["Scheduler"]()
+    scheduler.register("large", gputopo.sample("h100-sxm-8").to_json())
+    scheduler.register("small", gputopo.sample("titan-rtx-2").to_json())
+    assert scheduler.place("first", 1)[0] == "small"
+    scheduler.register("large", reading_of("h100-sxm-8 gpu-lost:3").to_json())
+    assert scheduler.place("second", 2) is None
 
 
 def test_scheduler_keeps_allocations_when_a_node_reports_again():
