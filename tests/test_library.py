@@ -74,12 +74,19 @@ def test_a_line_for_accelerate(shell, tmp_path):
     line = " ".join(launch_line(shell, "accelerate", "train.py"))
     assert line.endswith("--num_processes 2 --gpu_ids all --multi_gpu train.py")
     assert "--multi_gpu" not in launch_line(shell, "accelerate", "--use_fsdp", "train.py")
-    assert "--multi_gpu" in launch_line(shell, "accelerate", "train.py", "--config_file", "own")
+    shell.env["HF_HOME"] = "~nobody-at-all/cache"
+    for script in ("train.py", "-m train", "--mixed_precision bf16 ./train"):
+        assert "--multi_gpu" in launch_line(shell, "accelerate", *script.split(), "--config_file")
 
 
 @pytest.mark.parametrize(
     ("saved", "is_plain"),
-    [("distributed_type: FSDP", False), ("distributed_type: 'NO'", True), ("[", True), ("", True)],
+    [
+        ("distributed_type: FSDP", False),
+        ("distributed_type: 'NO'", True),
+        ("[", True),
+        ("made: 2031-13-45", True),
+    ],
 )
 def test_accelerate_keeps_the_mode_that_the_user_has_saved(shell, tmp_path, saved, is_plain):
     write(tmp_path, {"accelerate/default_config.yaml": saved})
@@ -91,6 +98,9 @@ def test_accelerate_keeps_the_mode_that_the_user_has_saved(shell, tmp_path, save
     ("words", "meaning"),
     [
         ("iommu", "iommu=pt"),
+        ("paired", "partner"),
+        ("NUMA node", "memory"),
+        ("islands", "group"),
         ("GPUDirect RDMA", "NIC"),
         ("Xid 79", "off the bus"),
         ("xid48", "memory"),

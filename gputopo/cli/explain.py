@@ -35,6 +35,25 @@ _LABELS = {
     "SOC": "What old drivers call SYS.",
     "X": "The device itself.",
     "island": "A group of GPUs that NVLink or xGMI joins, directly or through other GPUs of it.",
+    "pairing": "How well the cables join a set of GPUs: full (every pair), connected (through "
+    "other GPUs of the set), islands, partial (some GPU is alone), none, single or unknown.",
+    "paired": "Each GPU of the set has a partner in it, over links that carry traffic.",
+    "bridge": "A connector that joins the NVLinks of two or four PCIe cards in nearby slots.",
+    "ring": "A loop of links that visits each GPU once. An all-reduce is faster with more of them.",
+    "peer access": "A GPU can read and write another's memory directly, over NVLink or PCIe. "
+    "Without it, copies pass through the host's memory.",
+    "all-reduce": "The collective that sums a tensor over all GPUs and gives each the result. "
+    "Training and tensor-parallel serving spend most of their communication in it.",
+    "NUMA": "Each CPU socket, or part of one, is a NUMA node with memory and PCIe slots of its "
+    "own. A GPU's host copies are fastest with the memory of its own node.",
+    "MIG": "Multi-Instance GPU divides one GPU into several, which have no NVLink or peer access.",
+    "ECC": "The code that protects a GPU's memory. A corrected error is harmless, and an "
+    "uncorrectable one ends the job that meets it.",
+    "RDMA": "A NIC writes straight into another host's memory, over InfiniBand, RoCE or EFA. It is "
+    "many times as fast as TCP sockets.",
+    "fabric manager": "The service that sets up a host's NVSwitches. Until it has, CUDA does not "
+    "start there.",
+    "exclusive mode": "A compute mode in which only one process at a time can use the GPU.",
     "NVSwitch": "A chip that joins the NVLinks of many GPUs, so any two can use all of theirs.",
     "NVLS": "NVLink SHARP. From Hopper on, NVSwitches can add up an all-reduce themselves, which "
     "makes it about a third faster. It needs a working fabric manager.",
@@ -49,7 +68,18 @@ _LABELS = {
     "Xid": "An error that NVIDIA's driver writes to the kernel's log, with a number for its kind. "
     "An SXid is the same for an NVSwitch. Ask for one as in `gputopo explain Xid 79`.",
 }
-_OTHER_SPELLINGS = {"gpudirect rdma": "GPUDirect", "gdr": "GPUDirect", "sxid": "Xid"}
+_OTHER_SPELLINGS = {
+    "gpudirect rdma": "GPUDirect",
+    "gdr": "GPUDirect",
+    "sxid": "Xid",
+    "numa node": "NUMA",
+    "p2p": "peer access",
+    "allreduce": "all-reduce",
+    "islands": "island",
+    "rings": "ring",
+    "bridges": "bridge",
+    "bridged": "bridge",
+}
 
 
 def explain(words: Term = None, json: options.Json = False) -> None:
@@ -86,7 +116,7 @@ def _explanation(word: str) -> Explanation:
         return Explanation(word=f"{name} {number}", severity=None, text=text)
     word = _OTHER_SPELLINGS.get(word.lower(), word)
     if word.lower() not in known:
-        close = difflib.get_close_matches(word.lower(), known, n=1)
+        close = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.7)
         hint = f"Did you mean {known[close[0]]}?" if close else "`gputopo explain` lists them."
         raise UsageError(f"{word!r} is no finding code or label. {hint}")
     word = known[word.lower()]

@@ -8,9 +8,9 @@ import logging
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import Path
 
 from gputopo.errors import UsageError
@@ -24,6 +24,7 @@ from gputopo.workload.transformer import Transformer, read_transformer
 
 _MPI_LOCAL_RANK = "${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$PMI_RANK}}"
 _ACCELERATE_MODE = re.compile(r"--(use.(fsdp|deepspeed|megatron)|config.file)")
+_TAKES_NO_VALUE = re.compile(r"-[mq]|--(module|no.python|quiet|debug|multi.gpu)|.*=.*")
 
 
 class Launcher(StrEnum):
@@ -106,26 +107,36 @@ def _accelerate(count: int, arguments: Sequence[str]) -> list[str]:
     `--multi_gpu` would replace FSDP, DeepSpeed or Megatron with plain data parallelism.
     """
     words = ["accelerate", "launch", "--num_machines", "1", "--num_processes", str(count)]
-    has_options = bool(arguments) and arguments[0].startswith("-")
-    options = takewhile(lambda word: not word.endswith(".py"), arguments) if has_options else ()
+    options = _before_the_script(arguments)
     has_own_mode = any(map(_ACCELERATE_MODE.match, options)) or _has_a_saved_accelerate_mode()
     mode = ["--multi_gpu"] if count > 1 and not has_own_mode else []
     return [*words, "--gpu_ids", "all", *mode]
+
+
+def _before_the_script(arguments: Sequence[str]) -> Iterator[str]:
+    """A word that is no option is the script, unless it may be the value of the one before."""
+    may_be_a_value = False
+    for word in arguments:
+        if not word.startswith("-") and (word.endswith(".py") or not may_be_a_value):
+            return
+        yield word
+        may_be_a_value = word.startswith("-") and not _TAKES_NO_VALUE.fullmatch(word)
 
 
 def _has_a_saved_accelerate_mode() -> bool:
     import yaml
 
     saved = _hugging_face_home() / "accelerate/default_config.yaml"
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        mode = yaml.safe_load(saved.read_bytes())["distributed_type"]
+    with suppress(OSError, RecursionError, yaml.YAMLError, KeyError, TypeError):
+        mode = yaml.load(saved.read_bytes(), yaml.BaseLoader)["distributed_type"]
         return mode in ("FSDP", "DEEPSPEED", "MEGATRON_LM")
     return False
 
 
 def _hugging_face_home() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("HF_HOME") or f"{user_cache}/huggingface").expanduser()
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
+    return Path(os.path.expanduser(home))  # noqa: PTH111  # pathlib raises for an unknown user
 
 
 def _slurm_node(host: str) -> str:

@@ -64,7 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     __tracebackhide__ = True
     parameters = getattr(getattr(item, "callspec", None), "params", {})
-    if _MODULE_FIXTURE in getattr(item, "fixturenames", ()):
+    if _uses_module_group(item):
         # The fixture holds the GPUs. Each test that cannot have them is stopped by itself.
         shared = _chooser(item, _module(item), parameters.get(_MODULE_FIXTURE))(None)
         if item.get_closest_marker("gputopo") and _MODULE_FIXTURE not in parameters:
@@ -78,7 +78,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    if _MODULE_FIXTURE in getattr(item, "fixturenames", ()) and _GROUP not in item.stash:
+    if _uses_module_group(item) and _GROUP not in item.stash:
         _give(item, _module_group(item))
 
 
@@ -93,7 +93,8 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, Any, None]:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
-    if report.when == "setup" and item.stash.get(_LACKS_GPUS, False):
+    askers = [item, _module(item)] if _uses_module_group(item) else [item]
+    if report.when == "setup" and any(each.stash.get(_LACKS_GPUS, False) for each in askers):
         report.gputopo_lacks_gpus = True
         if report.skipped and isinstance(report.longrepr, tuple):
             # Point at the test, not at this plugin.
@@ -162,11 +163,16 @@ def gpu_group(request: pytest.FixtureRequest) -> tuple[Gpu, ...]:
 def module_gpu_group(request: pytest.FixtureRequest) -> Iterator[tuple[Gpu, ...]]:
     """GPUs for the module's gputopo marker, which are held until the module's tests have ended."""
     module = request.node
+    module.stash[_LACKS_GPUS] = False
     with ExitStack() as undo:
         choose = _chooser(module, module, getattr(request, "param", None))
         module.stash[_GROUP] = _hold(module, choose, undo)
         yield module.stash[_GROUP]
         del module.stash[_GROUP]
+
+
+def _uses_module_group(item: pytest.Item) -> bool:
+    return _MODULE_FIXTURE in getattr(item, "fixturenames", ())
 
 
 def _module(item: pytest.Item) -> Node:

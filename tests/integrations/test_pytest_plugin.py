@@ -298,6 +298,7 @@ def test_a_module_holds_its_gpus_for_a_shared_server(run, tmp_path, workers):
 def test_a_module_without_its_gpus_is_skipped_or_fails(run):
     run("h100-nvl-pod-unpaired", SERVED).assert_outcomes(skipped=5)
     run("h100-nvl-pod-unpaired", SERVED, "--gputopo-strict").assert_outcomes(failed=5)
+    run("titan-rtx-2 exclusive:0", SERVED, "--gputopo-strict").assert_outcomes(failed=5)
 
 
 def test_a_failed_test_shows_the_topology_and_the_faults_of_its_gpus(run):
