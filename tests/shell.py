@@ -172,17 +172,20 @@ class Shell:
     def topology(self, expression="probe()"):
         """In `expression`, `probe` saves the child in which `gputopo.probe` reads NVML."""
         if not self._can_fork():
-            source = f"from gputopo import probe; print({expression}.to_json())"
+            probe = f"probe = lambda: gputopo.probe(timeout={self._deadline()})"
+            source = f"{probe}\nprint({expression}.to_json())"
             return gputopo.parse(self.python(source).stdout)
         names = {"gputopo": gputopo, "probe": self._probe}
         outcome = self._forked(lambda: print(eval(expression, names).to_json()))
         assert outcome.status == 0, outcome.stderr
         return gputopo.parse(outcome.stdout)
 
+    def _deadline(self):
+        return 2 if "nvml-hang" in self.env.get("GPU_SIMULATOR_FAULTS", "") else 60
+
     def _probe(self):
-        faults = self.env["GPU_SIMULATOR_FAULTS"]
-        if "nvml-" in faults:  # it is missing, crashes or hangs
-            return gputopo.probe(timeout=2 if "nvml-hang" in faults else 60)
+        if "nvml-" in self.env["GPU_SIMULATOR_FAULTS"]:  # it is missing, crashes or hangs
+            return gputopo.probe(timeout=self._deadline())
         # The loader has long read LD_LIBRARY_PATH, but it prefers a library that is loaded.
         ctypes.CDLL(f"{self.env['GPU_SIMULATOR_RUN']}/lib/libnvidia-ml.so.1")
         return gputopo.probe(timeout=None)

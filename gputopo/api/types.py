@@ -50,7 +50,16 @@ class Topology(Reading, frozen=True, kw_only=True, dict=True):
 
     @property
     def graph(self) -> nx.Graph[str]:
-        """A fresh networkx graph of the paths between GPUs, NICs and NUMA nodes."""
+        """A fresh networkx graph of the paths between GPUs, NICs and NUMA nodes.
+
+        Its attributes are fields of a `Gpu`, a `Nic` or a `Link`. An unknown one is left out.
+
+        - A GPU has `index`, `cuda_index`, `name`, `uuid`, `pci`, `cpu_list`, `numa_list` and `mig`.
+          `allocated` says whether CUDA would give it to the process.
+        - A NIC has `name`, `pci`, `active` and `link_layer`.
+        - An edge between two devices has `kind`, `label`, `link_count`, `gb_per_s`, `linked`,
+          `switched` and `peer_access`.
+        """
         from gputopo.interconnect.graph import path_graph
 
         return path_graph(self)
@@ -59,15 +68,14 @@ class Topology(Reading, frozen=True, kw_only=True, dict=True):
     def physical_graph(self) -> nx.DiGraph[str]:
         """A fresh networkx graph of the parts and the links between them, switches included.
 
-        Its nodes, by `type`, with their names:
+        Its nodes, by `type`:
 
-        - `gpu`, `nic`: As in `graph`; A device, with the attributes that it has in `graph`.
-        - `cpu`: `CPU0`, `UnknownCPU0`; A NUMA node, or a CPU whose NUMA node the input does not
-          give.
-        - `nvswitch`: `NVSwitch0`; An NVSwitch. Switches that cannot be told apart are one node.
-        - `pcie_switch`, `host_bridge`: `PCIeSwitch0`, `HostBridge0`; A part between a device and
-          its CPU.
-        - `unseen_gpu`: `UnseenGPU0`; A linked GPU that the job was not given.
+        - `gpu`, `nic`: A device, with the name and the attributes that it has in `graph`.
+        - `cpu`: A NUMA node, such as `CPU0`. It is `UnknownCPU0` if the input gives no NUMA node.
+        - `nvswitch`: Such as `NVSwitch0`. Switches that cannot be told apart are one node.
+        - `pcie_switch`, `host_bridge`: A part between a device and its CPU, such as `PCIeSwitch0`
+          or `HostBridge0`.
+        - `unseen_gpu`: A linked GPU that the job was not given, such as `UnseenGPU0`.
 
         The attributes of an edge:
 

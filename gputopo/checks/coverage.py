@@ -61,10 +61,8 @@ def gaps(request: CheckRequest) -> Outcomes:
     if request.why_unmeasured:
         yield Undecided(request.why_unmeasured, headline=_NOTHING_MEASURED)
     elif not request.measurements:
-        how = (
-            "add --measure" if request.reading.is_probed else "run `gputopo measure` on the machine"
-        )
-        yield NotTested(f"speed and data integrity ({how})")
+        where = "" if request.reading.is_probed else " on the machine"
+        yield NotTested(f"speed and data integrity (run `gputopo measure`{where})")
     else:
         yield from _never_attempted(request)
     for m in request.measurements:
