@@ -185,10 +185,11 @@ def _is_of_a_fleet(path: Path) -> bool:
 def check_output_of(output: Path | None, files: list[str] | None, *others: str | None) -> None:
     """Of an input folder, only what gputopo wrote as a result may be replaced."""
     check_output(output, [*(files or ()), *others])
-    for logs in (Path(file) for file in files or () if Path(file).is_dir()):
-        if output is not None and not _is_of_a_fleet(logs):
+    if output is None:
+        return
+    if not (folder := folder_among(files)):
+        for logs in filter(Path.is_dir, map(Path, files or ())):
             check_not_input(output, files_below(logs))
-    if output is None or not (folder := folder_among(files)):
         return
     from gputopo.fleet.judging.folder import contents_of
 

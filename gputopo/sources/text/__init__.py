@@ -35,6 +35,10 @@ _ODD_INDENTATION = re.compile(r'("(?:[^"\\\n]|\\.)*")|[\xa0\ufffd]')
 _DUMP_KEY = re.compile('"(?:pg_config|collective_seq_id)"')
 
 
+class _UnknownTextError(ParseError):
+    """The input is text, and no reader knows it."""
+
+
 class _Logs(NamedTuple):
     debug: DebugLog
     job: JobReader
@@ -115,7 +119,7 @@ def _without_output(
     """Any text may be a part of a job's log, and a folder may hold anything."""
     others = []
     for document, error in unknown:
-        if has_job and error.cause.startswith("there is no"):
+        if has_job and isinstance(error, _UnknownTextError):
             continue
         if not (document.is_in_folder and (has_job or not is_alone)):
             raise ParseError(error.cause, error.next_step, document.name)
@@ -190,7 +194,7 @@ def _unrecognised(start: str) -> ParseError:
     if start.count("\0") + start.count("\ufffd") > len(start) / 20:
         return ParseError("the input is binary, not text; unpack it if it is compressed", _CAPTURE)
     formats = "; ".join([*(each.name for each in FORMATS), "the logs of jobs", "snapshots"])
-    return ParseError(
+    return _UnknownTextError(
         f"there is no GPU matrix or log in the input. These are read: {formats}", _CAPTURE
     )
 
