@@ -37,6 +37,7 @@ class Failure(NamedTuple):
     hosts: tuple[str, ...]
     proof: list[Clue]
     echoes: list[Clue]
+    is_certain: bool
 
     @property
     def quoted(self) -> list[Clue]:
@@ -78,7 +79,10 @@ class Job:
         proof += self._witnesses(sign, proof, errors)
         places = {(each.file, each.line) for each in proof}
         echoes = [e for e in errors if tier_of(e) >= Tier.ROUTE and (e.file, e.line) not in places]
-        return Failure(sign, *self._culprits(sign, proof), proof, echoes)
+        # Unless an error of the job bears it out, a kernel's line may be from before the job.
+        may_be_older = sign.tier == Tier.KERNEL and set(proof).isdisjoint(errors)
+        is_certain = sign.is_certain and not may_be_older
+        return Failure(sign, *self._culprits(sign, proof), proof, echoes, is_certain)
 
     @cached_property
     def survived(self) -> list[Clue]:
@@ -127,15 +131,17 @@ class Job:
         return [clue for clue in self._live if tier_of(clue) < Tier.WARNING]
 
     def _beside_the_log(self, errors: Sequence[Clue]) -> Iterator[Clue]:
-        """A fault of one host's GPU gives no CUDA error on another, except in a peer's memory."""
+        """A fault of one host's GPU gives a CUDA error on another only if NVLink joins them."""
+        members, nccl = self.members, self._reading.nccl
         struck = [clue for clue in errors if tier_of(clue) == Tier.AMBIGUOUS]
         hosts = {clue.host for clue in struck}
-        is_local = bool(struck) and all(c.sign != signs.PEER_MEMORY.code for c in struck)
+        may_spread = (nccl and nccl.has_nvlink_between_hosts) or any(
+            clue.sign == signs.PEER_MEMORY.code for clue in struck
+        )
         for clue in faults.beside(self._reading, self._live):
-            host = self.members.host_at(clue.host)
-            # A kernel may know its host by another name than the job does.
-            is_elsewhere = host in self.members.hosts and hosts.isdisjoint([host, None])
-            if not (is_local and is_elsewhere):
+            host = members.kernel_host(clue)
+            is_elsewhere = members.is_named_alike(host) and hosts.isdisjoint([host, None])
+            if not (members.is_outside(host) or (struck and is_elsewhere and not may_spread)):
                 yield replace(clue, host=host)
 
     def _reinterpreted(self, errors: Sequence[Clue]) -> Iterator[Clue]:
@@ -153,6 +159,8 @@ class Job:
                 sign = signs.CUDA_ERROR
             elif sign in _IN_A_BENCHMARK and is_benchmark:
                 sign = _IN_A_BENCHMARK[sign]
+            elif sign is signs.WEB_SERVER and members.may_be_member(clue.peer):
+                sign = signs.LOST_PEER
             elif sign is signs.MISMATCH:  # either of the two that it names may be innocent
                 yield replace(clue, named_ranks=())
                 continue

@@ -59,6 +59,33 @@ class Roster:
         """A peer is given by its address or its name. An address that no line explains stays."""
         return peer and self._one_name(self._by_address.get(peer, peer))
 
+    def kernel_host(self, clue: Clue) -> str | None:
+        """Whose kernel wrote a line. Plain `dmesg` does not say, but its file's name may."""
+        in_file = set(
+            re.findall(rf"(?<![a-z0-9]){self._naming}(?![a-z0-9])", clue.file or "", re.I)
+        )
+        name = clue.host or (in_file.pop() if len(in_file) == 1 else None)
+        own = [host for host in self.hosts if name and short_host(host) == short_host(name)]
+        return own[0] if len(own) == 1 else self.host_at(name)
+
+    def is_named_alike(self, host: str | None) -> bool:
+        """One that is not may be a host of the job all the same, as a pod's node is."""
+        return bool(host and re.fullmatch(self._naming, short_host(host)))
+
+    def is_outside(self, host: str | None) -> bool:
+        """Whether the log shows that no rank ran on it."""
+        is_whole = 0 < self._log.rank_count <= self._placed_count
+        return is_whole and self.is_named_alike(host) and not self.may_be_member(host)
+
+    def may_be_member(self, host: str | None) -> bool:
+        return short_host(self.host_at(host) or "") in self._spellings
+
+    @cached_property
+    def _naming(self) -> str:
+        """A pattern for the names that differ from those of the job's hosts only in numbers."""
+        shapes = {re.sub("[0-9]+", "[0-9]+", re.escape(name)) for name in self._spellings}
+        return f"(?:{'|'.join(sorted(shapes, reverse=True)) or '(?!)'})"
+
     def placed(self, clue: Clue) -> Clue:
         """With the host that wrote it, where other lines show that."""
         host = self.host_at(clue.host) or (None if clue.rank is None else self.host_of(clue.rank))

@@ -176,6 +176,10 @@ CANNOT_CONNECT = Sign(
 REJECTED = Sign(
     "rejected", _SETUP, Tier.ROUTE, "a peer rejected an RDMA request",
     "Compare NCCL's version and settings on both hosts.", _NOBODY, is_certain=False)
+STORAGE = Sign(
+    "storage", _SETUP, Tier.EXCEPTION, "a file system failed $who, or is full",
+    "Check its mount and its free space on that host. If they are sound now, run the job again.",
+    is_certain=False)
 BUS_ERROR = Sign(
     "bus-error", _SETUP, Tier.DEATH, "$who died of a bus error, as when /dev/shm is full",
     "Enlarge /dev/shm. For Docker, add `--shm-size 16g` or `--ipc host`.", is_certain=False)
@@ -204,14 +208,6 @@ MISMATCH = Sign(
 EXCEPTION = Sign(
     "exception", _PROGRAM, Tier.EXCEPTION, "$who raised an exception",
     "Fix the exception.")
-STORAGE = Sign(
-    "storage", _SETUP, Tier.EXCEPTION, "a file system failed $who, or is full",
-    "Check its mount and its free space on that host. If they are sound now, run the job again.",
-    is_certain=False)
-WEB_SERVER = Sign(
-    "web-server", _PROGRAM, Tier.EXCEPTION, "a request of $who to a web server failed",
-    "Check that the host can reach that server, or fetch the data before the job starts.",
-    is_certain=False)
 ILLEGAL_ACCESS = Sign(
     "illegal-access", _PROGRAM, Tier.AMBIGUOUS, "a kernel of $who used a bad address",
     "Find the kernel with CUDA_LAUNCH_BLOCKING=1. If it fails on one host only, check that host.")
@@ -223,6 +219,11 @@ KILLED = Sign(
 SEGFAULT = Sign(
     "segfault", _PROGRAM, Tier.DEATH, "$who died of a segmentation fault",
     "Run it again with PYTHONFAULTHANDLER=1 to see where.", is_certain=False)
+# The server may have been one of the job's own, so any other death comes first.
+WEB_SERVER = Sign(
+    "web-server", _PROGRAM, Tier.DEATH, "a request of $who to a web server failed",
+    "Check that the host can reach that server, or fetch the data before the job starts.",
+    is_certain=False)
 LAGS = Sign(
     "lags", _PROGRAM, Tier.LAG, "$who never called the collective that the others wait in",
     _TAKE_STACKS, _NAMED, hangs=True)
@@ -279,7 +280,7 @@ PORT_UP = LAST_CALL._replace(code="port-up")
 TERMINATED = LAST_CALL._replace(code="terminated")  # by its launcher, which is cleaning up
 # fmt: on
 
-MAY_BE_CAUGHT = (EXCEPTION, STORAGE)
+MAY_BE_CAUGHT = (EXCEPTION, STORAGE, WEB_SERVER)
 SIGNS = {each.code: each for each in list(globals().values()) if isinstance(each, Sign)}
 
 

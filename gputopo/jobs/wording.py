@@ -28,7 +28,7 @@ def sentence(job: Job, failure: Failure) -> str:
         opening = "The job may have hung" if sign is signs.STALLED else f"The job {ended}"
         return f"{opening}, and the log does not show why: {what}."
     is_open = sign.blames_the_machine or sign in _MAY_BE_THE_INTERCONNECT
-    verdict = "is the cause" if sign.is_certain else "is the likely cause"
+    verdict = "is the cause" if failure.is_certain else "is the likely cause"
     return (
         f"{_SUBJECTS[sign.cause]} {verdict}{'' if is_open else ', not the interconnect'}: {what}."
     )

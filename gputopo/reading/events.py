@@ -47,7 +47,8 @@ class Event(Record, frozen=True, kw_only=True):
     @property
     def identity(self) -> tuple[object, ...]:
         """Events of one identity are repeats, and the first stands for them all."""
-        return (self.kind, self.number, self.is_fatal, self.gpus, self.pci, self.host)
+        place = self.host or (self.pci and self.file)  # the hosts of a cluster share addresses
+        return (self.kind, self.number, self.is_fatal, self.gpus, self.pci, place)
 
 
 def short_host(host: str) -> str:

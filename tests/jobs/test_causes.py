@@ -33,6 +33,7 @@ RUNNING = start() + steps(1, 5)
 PORT_ERROR = warning("NET/IB : mlx5_1:1 Got async event : port error", "box1")
 LAUNCH_FAILURE = raised(3, "RuntimeError: CUDA error: unspecified launch failure")
 FELL_OFF = "NVRM: Xid (PCI:0000:28:00): 79, pid=7, GPU has fallen off the bus.\n"
+NO_DOWNLOAD = "requests.exceptions.ReadTimeout: HTTPSConnectionPool(host='{}'): Read timed out."
 PEER_MEMORY = (
     "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware"
 )
@@ -103,8 +104,39 @@ ENDINGS = {
         raised(3, "OSError: [Errno 5] Input/output error: 'a.pt'") + victims(0),
         "unknown", "setup", RANK_3),
     "a web server that does not answer": (
-        raised(3, "requests.exceptions.ReadTimeout: HTTPSConnectionPool(host='a'): Read timed out")
+        raised(3, NO_DOWNLOAD.format("example.com")) + victims(0), "unknown", "program", RANK_3),
+    "a download before the ranks have their prefix": (
+        raised(None, NO_DOWNLOAD.format("example.com")) + summary(3), "unknown", "program", RANK_3),
+    "a download with urllib": (
+        raised(3, "urllib.error.URLError: <urlopen error [Errno 110] Connection timed out>")
         + victims(0), "unknown", "program", RANK_3),
+    "a request to a host of the job": (
+        raised(0, NO_DOWNLOAD.format("box1.example.com")), "unknown", "unknown", NOBODY),
+    "a request that a kill cut short": (
+        raised(0, "requests.exceptions.ChunkedEncodingError: broken") + summary(3, -9),
+        "unknown", "program", RANK_3),
+    "a socket whose peer was killed": (
+        raised(0, "OSError: [Errno 107] Transport endpoint is not connected") + summary(3, -9),
+        "unknown", "program", RANK_3),
+    "a mount that has gone": (
+        raised(3, "OSError: [Errno 107] Transport endpoint is not connected: '/data/a'"),
+        "unknown", "setup", RANK_3),
+    "an eviction by Lustre": (
+        raised(3, "BrokenPipeError: [Errno 108] Cannot send after transport endpoint shutdown"),
+        "unknown", "setup", RANK_3),
+    "a full disk, and a peer that misses the file": (
+        raised(0, "FileNotFoundError: [Errno 2] No such file or directory: 'a.pt'")
+        + raised(3, "RuntimeError: PytorchStreamWriter failed writing file a: file write failed"),
+        "unknown", "setup", RANK_3),
+    "an Xid of a host outside the job": (
+        f"box77 kernel: {FELL_OFF}{TIME_LIMIT}", "fail", "scheduler", NOBODY),
+    "an Xid of a node whose pods have other names": (
+        f"node-77 kernel: {FELL_OFF}{TIME_LIMIT}", "fail", "machine", ((), ("node-77",))),
+    "a CUDA error and an Xid across NVLink": (
+        "box1:42:90 [0] NCCL INFO Channel 00/0 : 2[0] -> 1[1] via P2P/MNNVL\n"
+        f"box0 kernel: {FELL_OFF}{LAUNCH_FAILURE}", "fail", "machine", ((), ("box0",))),
+    "an exception, another program, and a script's last words": (
+        raised(3, "KeyError: 'x'") + start() + "training finished\n", "unknown", "program", RANK_3),
     "the job's own server that has gone": (
         raised(3, "requests.exceptions.ConnectionError: HTTPConnectionPool(host='127.0.0.1')"),
         "unknown", "unknown", NOBODY),
@@ -180,10 +212,18 @@ def test_each_message_has_its_sign(message):
         raised(None, "OSError: the cache is busy") + steps(6, 7),
         raised(3, "KeyError: 'x'") + victims(0).partition(AGENT)[0] + worker_exit(3) + steps(1, 9),
         summary(3) + steps(1, 9) + "training finished\n",
+        raised(3, "KeyError: 'x'") + start() + steps(6, 9),
         "training finished\n" + warning("[Service thread] Accept failed Resource unavailable"),
         RAS_MISMATCH + RAS_MISMATCH.replace("90", "190").replace("89", "189"),
     ],
-    ids=["caught", "restarted", "requeued", "shutting down", "ranks apart for a moment"],
+    ids=[
+        "caught",
+        "restarted",
+        "requeued",
+        "run again",
+        "shutting down",
+        "ranks apart for a moment",
+    ],
 )
 def test_a_job_that_went_on_has_not_failed(text):
     report = check(RUNNING + text)
@@ -290,3 +330,27 @@ def test_the_report_names_both_ends_and_a_port_error_that_was_not_the_cause():
     report = gputopo.check(gputopo.parse(RUNNING + PORT_ERROR + raised(3, "KeyError: 'x'")))
     assert report.job.cause == "program"
     assert "port error" in " ".join(report.problems)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["dmesg.txt"], "machine"),
+        (["box1.dmesg"], "machine"),
+        (["dmesg-box0.txt"], "unknown"),
+        (["dmesg_box77.txt"], "unknown"),
+        (["box0.dmesg", "box1.dmesg"], "machine"),
+    ],
+)
+def test_a_file_s_name_says_whose_dmesg_it_is(files, cause, tmp_path):
+    (tmp_path / "job.log").write_text(RUNNING + LAUNCH_FAILURE)
+    for name in files:
+        (tmp_path / name).write_text(FELL_OFF)
+    report = gputopo.check(gputopo.load(tmp_path))
+    assert (report.verdict, report.job.cause, culprits(report)) == ("fail", cause, RANK_3)
+
+
+def test_an_xid_is_only_the_likely_cause_unless_an_error_bears_it_out():
+    xid = f"box1 kernel: {FELL_OFF}"
+    assert "is the likely cause" in check(RUNNING + xid + TIME_LIMIT).job.headline
+    assert "is the cause" in check(RUNNING + xid + LAUNCH_FAILURE).job.headline

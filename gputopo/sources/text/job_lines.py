@@ -19,7 +19,8 @@ _WRITERS_RANK = rf"\[rank{RANK}\]|\brank={RANK} pid="
 _NCCL_PROCESS = r"(?<![\w.-])([\w.-]{1,255}):([0-9]+):[0-9]+ \[(-?[0-9]+)\]"
 _RAY_ADDRESS = r"\bpid=[0-9]+, ip=([0-9.]{7,15})\)"
 _EXCEPTION = (
-    r"(?<![\w.])(?:(?:\w{1,60}\.){0,9}\w{1,60}\.?(?:error|exception)|(?<![a-z]\s)exception)\b"
+    r"(?<![\w.])(?:(?:\w{1,60}\.){0,9}\w{1,60}\.?(?:error|exception)|(?<![a-z]\s)exception|"
+    r"(?:requests\.exceptions|httpx)\.\w{1,30}timeout)\b"
 )
 _WITHOUT_A_MESSAGE = "assertionerror|notimplementederror|memoryerror|stopiteration"
 _RAISED = (

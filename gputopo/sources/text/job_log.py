@@ -20,6 +20,7 @@ _Hit = tuple[re.Match[str], _Handler]
 
 # After so many lines of one message, lines that differ only in their digits are read once a block.
 _MOST_LINES_READ = 12_000
+_SECONDARY = (signs.EXCEPTION, signs.STORAGE)  # if raised while another exception is handled
 _TAIL = 2**12  # characters of a block without errors, in which its progress is read
 _SIGNS_OF_A_JOB = ("torch/distributed/", "[c10d]", "[rank0]:[", "ccl info", "communicators...")
 _SIGNS_OF_A_TRACEBACK = ("traceback (most recent", '.py", line ', "terminate called")
@@ -168,7 +169,7 @@ class JobReader:
         is_handling = rank in stream.handling
         if is_handling and line.is_exception:
             stream.handling.remove(rank)
-        if is_only_mentioned(line.before) or (is_handling and sign in signs.MAY_BE_CAUGHT):
+        if is_only_mentioned(line.before) or (is_handling and sign in _SECONDARY):
             return
         if Is.RAISED in message.traits and not (
             line.is_exception and (self._has_traceback or line.is_uncaught)

@@ -43,6 +43,9 @@ _EXITED = (
     r"(?:failed \(exitcode: |exits with return code = |terminated with signal sig|exitcode ?: )"
 )
 _RAISED = rf"(?:{_ERROR})\b(?:\(\w{{1,60}}\))?:"
+_HTTP_CLIENTS = "requests|urllib3|botocore|aiohttp|httpx"
+# A job's own server has an address or a local name, and a failed request to that is an echo.
+_PUBLIC_HOST = rf"(?P<peer>{_NAME}\.(?!local|internal|svc)[a-z]{{2,24}})(?![\w.-])"
 
 # fmt: off
 JOB_MESSAGES = (
@@ -304,14 +307,18 @@ JOB_MESSAGES = (
        "NCCL WARN Could not find real path of /sys/class/pci_bus/0000:2a"),
 
     # Tracebacks
-    _M(s.STORAGE, "errno", r"oserror: \[errno (?:5|28|30|107|108|116|122)\]",
+    _M(s.STORAGE, "errno|no space|quota|write failed",
+       rf"{_RAISED}.{{0,300}}(?:\[errno (?:5|30|108|116)\]|\[errno 107\] [^:\n]{{0,60}}: ['\"]|"
+       "no space left on device|disk quota exceeded|file write failed)",
        "OSError: [Errno 116] Stale file handle: 'model.pt'", _EXCEPTION),
-    # A job's own servers speak plain HTTP, and a failed request to one of those is an echo.
-    _M(s.WEB_SERVER, "https|:443",
-       r"\[rank[0-9]+\]:\s(?:requests|urllib3|botocore|aiohttp|httpx)\.[\w.]{1,80}: "
-       r".{0,200}(?:https(?:connectionpool|://)|:443\b)",
-       "[rank3]: requests.exceptions.ConnectionError: HTTPSConnectionPool(host='example.com')",
-       _FATAL),
+    _M(s.WEB_SERVER, _HTTP_CLIENTS,
+       rf"(?:{_HTTP_CLIENTS})\.[\w.]{{0,60}}(?:connect|timeout|retry)\w{{0,30}}: "
+       rf".{{0,200}}?(?:host='|host\s|https?://){_PUBLIC_HOST}",
+       "requests.exceptions.ReadTimeout: HTTPSConnectionPool(host='example.com', port=443)",
+       _EXCEPTION),
+    _M(s.WEB_SERVER, "urlerror|chunkedencoding",
+       r"urlerror: (?!.{0,60}connection refused)|chunkedencodingerror:",
+       "urllib.error.URLError: <urlopen error [Errno 110] Connection timed out>", _EXCEPTION),
     _M(s.TIMEOUT, "timeout|timed out",
        rf"timeout{_RAISED}|{_RAISED}.{{0,300}}(?:\btimed out|(?:wait|socket|recv) timeout)",
        "TimeoutError: RPC call to execute_model timed out.", _EXCEPTION),
@@ -320,7 +327,8 @@ JOB_MESSAGES = (
        r"enginedead|actor(?:died|unavailable)?|workercrashed|process(?:exited|raised)|calledprocess"
        rf"|cancelled|system){_RAISED}|{_RAISED}.{{0,300}}(?:connection (?:reset|closed|refused)|"
        r"broken pipe|initialization failed|failed to start|exited unexpectedly|died unexpectedly|"
-       r"killed by signal|gloo/|\bnccl (?!\w*/)|processgroupnccl|\bcancelled)",
+       r"killed by signal|gloo/|\bnccl (?!\w*/)|processgroupnccl|\bcancelled|"
+       "transport endpoint is not connected)",
        "RuntimeError: Engine core initialization failed. See root cause above.", _EXCEPTION),
     _M(s.EXCEPTION, "[rank",
        r"\[rank[0-9]+\]:\s(?:\w+\.){1,9}"

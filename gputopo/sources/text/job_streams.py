@@ -75,6 +75,9 @@ class OpenStream:
     def connect(self, process: ProcessLabel) -> None:
         if process in self._survivable:
             self._survive({process: self._survivable.pop(process)})
+        # A script may start the job again, without a launcher's report of its end.
+        if self._fatal and self._steps and self._steps_since_exit is None:
+            self._steps_since_exit, self._is_given_up = 0, True
 
     def _restart(self) -> None:
         self._survive(self._fatal)
