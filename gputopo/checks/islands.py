@@ -62,7 +62,8 @@ def xgmi_partial_mesh(request: CheckRequest) -> Outcomes:
 def mig_no_p2p(request: CheckRequest) -> Outcomes:
     """A set of several devices includes MIG instances, which cannot reach other GPUs directly.
 
-    Missing links are expected then, and are not reported. Ask for whole GPUs if you need NVLink.
+    Such a GPU has no links, and nor has a card that is bridged only to it, so that is not reported.
+    Ask for whole GPUs if you need NVLink.
 
     It does not fire on one instance, or on MIG on a GPU outside the set.
     """
@@ -73,7 +74,7 @@ def mig_no_p2p(request: CheckRequest) -> Outcomes:
     if partitioned and max(len(request.gpus), instances) > 1:
         yield Fault(
             partitioned,
-            "MIG instances have no NVLink or peer access, so missing links were not judged.",
+            "MIG instances have no NVLink or peer access, so their links were not judged.",
             "For work across GPUs, ask for whole GPUs.",
             Actor.TENANT,
         )

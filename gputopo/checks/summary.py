@@ -15,7 +15,7 @@ from gputopo.checks.rule import CheckRequest
 from gputopo.checks.throughput import is_of_the_network_only
 from gputopo.defects import Severity, Undecided
 from gputopo.defects.network import RdmaThroughHost
-from gputopo.defects.pairing import LinksAbsent, LinkStates
+from gputopo.defects.pairing import LinksAbsent, LinkStates, Unpaired
 from gputopo.hardware.catalogue import Wiring
 from gputopo.interconnect.expected import expectation, expectation_for
 from gputopo.interconnect.islands import Pairing
@@ -134,7 +134,7 @@ def _links_in_words(request: CheckRequest) -> str:
             return _partly_paired(request, gpus)
         case Pairing.NONE if all(machine.design(gpu).wiring == Wiring.PCIE for gpu in request.gpus):
             return f"Your {gpus} have no {link} by design, and use PCIe."
-        case Pairing.NONE if any(gpu.mig for gpu in request.gpus):
+        case Pairing.NONE if _is_explained_by_mig(request):
             return f"Your {gpus} use PCIe, because MIG switches {link} off."
         case Pairing.NONE if len(unread) == size:
             return f"There is no {link} between your {gpus}."
@@ -180,11 +180,16 @@ def _partly_paired(request: CheckRequest, gpus: str) -> str:
     has, is_ = ("has", "is") if len(alone) == 1 else ("have", "are")
     if all(request.machine.design(gpu).wiring == Wiring.PCIE for gpu in alone):
         return f"{who} {has} no {link} by design, and your other GPUs are {link}-paired."
-    if any(gpu.mig for gpu in request.gpus):
+    if _is_explained_by_mig(request):
         return f"MIG leaves {who} without {link}, and your other GPUs are {link}-paired."
     if request.assessment.odd_one is not None:
         return f"You have an odd number of bridged GPUs, so {who} has no partner."
     return f"Of your {gpus}, {who} {is_} not {link}-paired."
+
+
+def _is_explained_by_mig(request: CheckRequest) -> bool:
+    has_other_cause = any(isinstance(d, Unpaired | LinksAbsent) for d in request.assessment.defects)
+    return any(gpu.mig for gpu in request.gpus) and not has_other_cause
 
 
 def _job_in_words(request: CheckRequest, job: NcclJob) -> str:

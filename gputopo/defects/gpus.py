@@ -108,7 +108,8 @@ class GpuMissing(Defect, frozen=True, kw_only=True):
     It is an error if something shows that a GPU was lost: a bare-metal host has too few on its PCI
     bus, or the log has a fatal Xid or a failed start for the one that is not listed. Drain the node
     and power-cycle it. With seven GPUs and no such sign, the verdict is unknown. So it is for three
-    bridged pairs of server cards beside one that has no link.
+    bridged pairs of server cards beside one that has no link, and for any card that is on the bus
+    and has a device file, but is not listed.
 
     It does not fire where the GPUs are a share of the board. That shows in `--gpus`, in `--count`,
     in a baseline, in `CUDA_VISIBLE_DEVICES`, in Slurm's count, or in a container's device files.
@@ -145,17 +146,21 @@ class GpuMissing(Defect, frozen=True, kw_only=True):
 
     def describe(self, alike: Sequence["GpuMissing"], scene: Scene) -> Fault:
         listed_count = len(scene.reading.gpus)
-        count = f"The driver lists {listed_count} GPUs, and such a machine has {self.built}."
+        count = (
+            f"The driver lists {counted(listed_count, 'GPU')}, and such a machine has {self.built}."
+        )
         if self.on_bus:
             return Fault((), f"Its PCI bus has {self.on_bus} GPUs, and should have {self.built}.")
         if self.event:
             return Fault((), f"{count} {quoted([self.event])}")
+        are_listed = "is listed" if listed_count == 1 else "are listed"
+        headline = f"Only {listed_count} of the {self.built} GPUs of such a machine {are_listed}."
         return Fault(
             (),
             count,
             f"If you asked for {listed_count}, add `--count {listed_count}`. Otherwise ask the "
             "host's administrator where the rest are.",
-            headline=f"Only {listed_count} of the {self.built} GPUs of such a machine are listed.",
+            headline=headline,
             doubt=Undecided("Nothing shows whether a GPU has failed, or was withheld."),
         )
 

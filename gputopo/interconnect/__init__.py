@@ -184,10 +184,10 @@ class Interconnect(Routes):
 
     def _isolated(self, indices: Set[int]) -> tuple[list[Defect], int | None]:
         """The defects of the GPUs that have no link inside a set, and the set's odd one out."""
+        indices = indices - self._cut_by_mig(indices)
         without_links = (i for i in indices if self.neighbours[i].isdisjoint(indices))
         alone = sorted(i for i in without_links if len(indices - self.unlinked[i]) == 1)
-        # MIG switches links off on purpose, at both of their ends.
-        if len(indices) < 2 or not alone or not self._divided.isdisjoint(indices):
+        if len(indices) < 2 or not alone:
             return [], None
         gpus = self.reading.gpus_by_index
         if self._stuck & indices:  # its partner has lost its links with it
@@ -197,6 +197,15 @@ class Interconnect(Routes):
         if defects and is_beside_pairs and may_be_spare(self, gpus[alone[0]]):
             return [], alone[0]
         return defects, None
+
+    def _cut_by_mig(self, indices: Set[int]) -> set[int]:
+        """MIG switches links off at both ends, so each such GPU explains one other without any."""
+        if self._divided.isdisjoint(indices):
+            return set()
+        gpus, explained = self.reading.gpus_by_index, len(self._divided)
+        dark = [i for i in sorted(indices - self._divided) if not self.has_links(gpus[i])]
+        # One more may be a spare card. Among more than that, nothing shows which were the partners.
+        return self._divided.union(dark[:explained] if len(dark) <= explained + 1 else ())
 
     def defect_when_alone(self, index: int) -> Defect | None:
         """None also where a defect of the machine already says why the GPU has no link."""

@@ -1,4 +1,4 @@
-"""Finds a board that is short of a GPU, unless the GPUs in view are only a share of it."""
+"""Finds a host that is short of a GPU, unless the GPUs in view are only a share of it."""
 
 from collections.abc import Iterator
 
@@ -21,11 +21,15 @@ def missing_gpus(routes: Routes) -> Iterator[GpuMissing]:
     is_listed_whole = reading.allocation is not None and reading.host_count == 1
     if not is_listed_whole or reading.source == Source.SAMPLE or not count:
         return
-    are_modules = all(_is_module(routes, gpu) for gpu in routes.gpus)
-    if not (are_modules or _lacks_one_partner(routes)):
-        return
     facts = reading.host_facts or HostFacts()
     counted = count + len(reading.lost) + len(reading.forbidden)
+    are_modules = all(_is_module(routes, gpu) for gpu in routes.gpus)
+    if not (are_modules or _lacks_one_partner(routes)):
+        # No number of cards is the right one, but a card that did not start is still on the bus.
+        fitted = min(facts.gpus_on_bus or 0, facts.gpu_device_files or 0)
+        if count == counted < fitted and not _is_share(reading, facts):
+            yield GpuMissing(built=fitted)
+        return
     is_real_bus = reading.virtualized is False and not any(map(is_path_hidden, routes.gpus))
     on_bus = (facts.gpus_on_bus or 0) if is_real_bus and are_modules else 0  # a slot may be empty
     built = _whole_boards(on_bus)
@@ -62,13 +66,14 @@ def _lacks_one_partner(routes: Routes) -> bool:
 
     A workstation's board often has just seven slots.
     """
-    alone = [gpu for gpu in routes.gpus if not routes.is_whole_pair(gpu)]
-    if len(routes.gpus) + 1 != _LARGE_BOARD or len(alone) != 1:
+    gpus, model = routes.gpus, routes.model(routes.gpus[0])
+    is_for_servers = model.server_card or model.is_sold_linked
+    if not (is_for_servers and len(routes.siblings(gpus[0])) == len(gpus) == _LARGE_BOARD - 1):
         return False
-    (odd,) = alone
-    is_for_servers = routes.model(odd).server_card or routes.model(odd).is_sold_linked
-    is_like_the_rest = len(routes.siblings(odd)) == len(routes.gpus)
-    return is_for_servers and is_like_the_rest and not (routes.has_links(odd) or odd.mig)
+    alone = [gpu for gpu in gpus if not routes.is_whole_pair(gpu)]
+    cut_by_mig = 2 * sum(1 for gpu in alone if gpu.mig)
+    has_pairs = len(alone) < len(gpus)
+    return has_pairs and len(alone) <= 1 + cut_by_mig and not any(map(routes.has_links, alone))
 
 
 def _is_share(reading: Reading, facts: HostFacts) -> bool:

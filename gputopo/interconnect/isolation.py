@@ -1,8 +1,8 @@
 """Says why a GPU has no link to the others of a set, and whether that is a defect.
 
 When a GPU has no link to any other GPU of the set, the first case that fits gives the result. None
-applies if `nvlink-down` or `fabric-not-ready` already gives the cause, or if a GPU of the set is in
-MIG mode.
+applies if `nvlink-down` or `fabric-not-ready` already gives the cause, or if the GPU is in MIG
+mode, or may be the partner of one that is.
 
 - A model without NVLink gets no finding. Nor does a GPU for which the driver reports none, unless
   its model is always sold with it.

@@ -310,3 +310,29 @@ def test_a_workstation_may_have_just_seven_slots(model, links, result):
     text = matrix(7, bridged((0, 1), (2, 3), (4, 5), cell=f"NV{links}"))
     status = link_status(model, *[links] * 6, 0).replace("26.562", "14.062")
     assert judged(gputopo.parse(text + status)) == result
+
+
+@pytest.mark.parametrize(
+    ("machine", "result"),
+    [
+        ("h100-nvl-8 mig:0", "pass"),
+        ("h100-nvl-8 mig:0 mig:2", "pass"),
+        ("h100-nvl-8 mig:0 link-down:4", "fail nvlink-unpaired error"),
+        ("h100-nvl-8 mig:0 gpu-absent:7", "unknown gpu-missing warning"),
+    ],
+)
+def test_mig_explains_only_the_links_of_a_card_and_its_partner(machine, result):
+    assert judged(reading_of(machine)) == result
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "verdict"),
+    [
+        ("gpu-uninitialized:2", {}, "unknown"),
+        ("gpu-uninitialized:2", {"count": 7}, "pass"),
+        ("gpu-withheld:2", {}, "pass"),
+        ("gpu-absent:2", {}, "pass"),
+    ],
+)
+def test_a_card_that_did_not_start_is_no_pass(fault, options, verdict):
+    assert gputopo.check(reading_of(f"rtx4090-8 {fault}"), **options).verdict == verdict
