@@ -20,13 +20,14 @@ class Scheduler:
         # The node is part of the key, because UUIDs may be missing, or the same on cloned hosts.
         self.owners: dict[tuple[str, str], str] = {}
 
-    def register(self, node: str, snapshot: str) -> None:
+    def register(self, node: str, snapshot: str) -> gputopo.Report:
         """A node takes new jobs only while its latest snapshot passes."""
         topo = gputopo.parse(snapshot)
-        if gputopo.check(topo):
+        if report := gputopo.check(topo):
             self.nodes[node] = topo
         else:
             self.nodes.pop(node, None)
+        return report
 
     def place(self, job: str, count: int) -> tuple[str, gputopo.Choice] | None:
         """The node and the GPUs for a job, or None if it must wait for a paired set."""
@@ -56,7 +57,8 @@ def main() -> None:
     arguments = parser.parse_args()
     scheduler = Scheduler()
     for path in arguments.snapshots:
-        scheduler.register(path.stem, path.read_text())
+        if not (report := scheduler.register(path.stem, path.read_text())):
+            print(f"{path.stem} takes no jobs: {report.summary}")
     for number, count in enumerate(arguments.jobs):
         if placed := scheduler.place(f"job{number}", count):
             node, choice = placed

@@ -37,6 +37,7 @@ def test_scheduler_ranks_nodes_and_waits_rather_than_split(on):
         shell.gputopo("snapshot", "-o", f"{node}.json")
     command = [EXAMPLES / "scheduler.py", "bad.json", "fast.json", "slow.json", "--jobs", *"22221"]
     assert shell.run(sys.executable, *command).stdout.splitlines() == [
+        "bad takes no jobs: These 2 H100 NVL GPUs are not NVLink-paired.",
         "job0: fast GPU0 GPU2",
         "job1: fast GPU1 GPU3",
         "job2: slow GPU0 GPU1",

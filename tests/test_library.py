@@ -11,6 +11,7 @@ from gputopo import errors
 from gputopo.placement import choice
 from tests import fleets
 from tests.hosts import write
+from tests.shell import reading_of
 
 
 def test_every_error_is_exported():
@@ -75,7 +76,12 @@ def test_a_line_for_accelerate(shell, tmp_path):
     assert line.endswith("--num_processes 2 --gpu_ids all --multi_gpu train.py")
     assert "--multi_gpu" not in launch_line(shell, "accelerate", "--use_fsdp", "train.py")
     shell.env["HF_HOME"] = "~nobody-at-all/cache"
-    for script in ("train.py", "-m train", "--mixed_precision bf16 ./train"):
+    for script in (
+        "train.py",
+        "-m train",
+        "--same_network train",
+        "--mixed_precision bf16 ./train",
+    ):
         assert "--multi_gpu" in launch_line(shell, "accelerate", *script.split(), "--config_file")
 
 
@@ -108,3 +114,14 @@ def test_accelerate_keeps_the_mode_that_the_user_has_saved(shell, tmp_path, save
 )
 def test_explain_knows_the_words_of_reports(shell, words, meaning):
     assert meaning in shell.gputopo("explain", *words.split()).prose
+
+
+def test_machines_of_one_name_get_columns_of_their_own():
+    topo = gputopo.sample("titan-rtx-2")
+    assert "titan-rtx-2 2" in str(gputopo.compare([topo, topo]))
+
+
+def test_an_assertion_says_that_a_fault_and_not_the_cables_fails_a_requirement():
+    topo = reading_of("h100-nvl-8 p2p-disabled:0-1")
+    with pytest.raises(AssertionError, match="`paired` is not met; a fault stops traffic"):
+        gputopo.assert_topology(topo, require="paired")

@@ -92,14 +92,24 @@ def candidates_of(
     named = list(machines) if is_many else [machines]  # type: ignore[arg-type]
     if not 0 < len(named) <= _MOST_MACHINES:
         raise UsageError(f"{len(named)} machines are named. Name 1 to {_MOST_MACHINES}.")
-    priced = enumerate(zip(named, read_prices(price, len(named)), strict=True), 1)
-    return [_candidate(each, n, model)._replace(price=cost) for n, (each, cost) in priced]
+    priced = zip(named, _topology_names(named), read_prices(price, len(named)), strict=True)
+    return [_candidate(each, name, model)._replace(price=cost) for each, name, cost in priced]
 
 
-def _candidate(machine: object, number: int, model: str | None) -> Candidate:
+def _topology_names(machines: Sequence[object]) -> list[str]:
+    """Pods often share a host name, and their columns must still be told apart."""
+    own = [(m.sample_name or m.host) if isinstance(m, Topology) else None for m in machines]
+    return [
+        name if name and own.count(name) == 1 else f"{name or 'machine'} {number}"
+        for number, name in enumerate(own, 1)
+    ]
+
+
+def _candidate(machine: object, name: str, model: str | None) -> Candidate:
+    """`name` is for a topology. Any other machine is named as the user wrote it."""
     subset, hosts = None, 1
     if isinstance(machine, Topology):
-        name, topo = machine.sample_name or machine.host or f"machine {number}", machine
+        topo = machine
     elif isinstance(machine, str | os.PathLike):
         name = source = os.fspath(machine)
         if "@" in name and not os.path.lexists(name):

@@ -74,7 +74,9 @@ def assert_topology(
         failures.append(f"Expected the pairing `{pairing}`, found `{actual}`.")
     if required and not (is_met := machine.meets(chosen, required)):
         outcome = "cannot be judged" if is_met is None else "is not met"
-        failures.append(f"The requirement `{required}` {outcome}; the pairing is `{actual}`.")
+        is_stopped = machine.stoppages({gpu.index for gpu in chosen})
+        why = "a fault stops traffic in the set" if is_stopped else f"the pairing is `{actual}`"
+        failures.append(f"The requirement `{required}` {outcome}; {why}.")
     if (kind is not None or min_gb_per_s is not None) and len(chosen) < 2:
         failures.append(
             f"Expected links, but there is no pair among {counted(len(chosen), 'GPU')}."

@@ -24,7 +24,9 @@ from gputopo.workload.transformer import Transformer, read_transformer
 
 _MPI_LOCAL_RANK = "${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$PMI_RANK}}"
 _ACCELERATE_MODE = re.compile(r"--(use.(fsdp|deepspeed|megatron)|config.file)")
-_TAKES_NO_VALUE = re.compile(r"-[mq]|--(module|no.python|quiet|debug|multi.gpu)|.*=.*")
+_TAKES_NO_VALUE = re.compile(
+    r"-[mq]|--(module|no.python|quiet|debug|multi.gpu|same.network|enable.*|(dynamo.)?use.*)|.*=.*"
+)
 
 
 class Launcher(StrEnum):
