@@ -37,7 +37,7 @@ def job_remarks(request: CheckRequest) -> Outcomes:
         return
     if job.failure:
         for sign in dict.fromkeys(clue.sign for clue in job.survived):
-            if signs.sign_of(sign).cause in (signs.Cause.MACHINE, signs.Cause.NETWORK):
+            if signs.sign_of(sign).is_of_hardware:
                 alike = [clue for clue in job.survived if clue.sign == sign]
                 yield Note(f"This error did not end the job, but look into it. {quoted(alike)}")
         yield NotTested("the machines themselves (run `gputopo check --measure` on each)")

@@ -99,7 +99,7 @@ class Job:
         return [
             clue
             for clue in self.survived
-            if sign_of(clue.sign).cause in (Cause.MACHINE, Cause.NETWORK)
+            if sign_of(clue.sign).is_of_hardware
             or tier_of(clue) == Tier.AMBIGUOUS
             or not (clue.is_survived or (has_ended and tier_of(clue) >= Tier.ECHO))
         ]

@@ -42,8 +42,12 @@ class Roster:
 
     @cached_property
     def is_on_one_host(self) -> bool:
+        return len(self.hosts) == 1 and self._shows_every_host
+
+    @property
+    def _shows_every_host(self) -> bool:
         """One host's share of a log does not show the others, so this takes every rank."""
-        return len(self.hosts) == 1 and 0 < self._log.rank_count <= self._placed_count
+        return 0 < self._log.rank_count <= self._placed_count
 
     @cached_property
     def only_host(self) -> str | None:
@@ -65,8 +69,8 @@ class Roster:
             re.findall(rf"(?<![a-z0-9]){self._naming}(?![a-z0-9])", clue.file or "", re.I)
         )
         name = clue.host or (in_file.pop() if len(in_file) == 1 else None)
-        own = [host for host in self.hosts if name and short_host(host) == short_host(name)]
-        return own[0] if len(own) == 1 else self.host_at(name)
+        own = set(map(self._one_name, self._spellings.get(short_host(name or ""), ())))
+        return own.pop() if len(own) == 1 else self.host_at(name)
 
     def is_named_alike(self, host: str | None) -> bool:
         """One that is not may be a host of the job all the same, as a pod's node is."""
@@ -74,8 +78,7 @@ class Roster:
 
     def is_outside(self, host: str | None) -> bool:
         """Whether the log shows that no rank ran on it."""
-        is_whole = 0 < self._log.rank_count <= self._placed_count
-        return is_whole and self.is_named_alike(host) and not self.may_be_member(host)
+        return self._shows_every_host and self.is_named_alike(host) and not self.may_be_member(host)
 
     def may_be_member(self, host: str | None) -> bool:
         return short_host(self.host_at(host) or "") in self._spellings

@@ -57,8 +57,12 @@ class Sign(NamedTuple):
     hangs: bool = False
 
     @property
+    def is_of_hardware(self) -> bool:
+        return self.cause in (Cause.MACHINE, Cause.NETWORK)
+
+    @property
     def blames_the_machine(self) -> bool:
-        return self.cause in (Cause.MACHINE, Cause.NETWORK) or self.is_of_host
+        return self.is_of_hardware or self.is_of_host
 
 
 _MACHINE, _NETWORK, _SETUP, _PROGRAM, _SCHEDULER, _UNKNOWN = Cause

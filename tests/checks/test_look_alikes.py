@@ -207,6 +207,11 @@ def test_the_drivers_own_thermal_slowdown_is_a_warning():
         ("a100-pcie-4 vm pcie-narrow:1", "pass pcie-width-degraded warning"),
         ("h100-sxm-pod-1", "pass"),
         ("gb200-4 gpu-absent:2", "fail gpu-missing error"),
+        # MIG explains only the links of a card and its partner.
+        ("h100-nvl-8 mig:0", "pass"),
+        ("h100-nvl-8 mig:0 mig:2", "pass"),
+        ("h100-nvl-8 mig:0 link-down:4", "fail nvlink-unpaired error"),
+        ("h100-nvl-8 mig:0 gpu-absent:7", "unknown gpu-missing warning"),
     ],
 )
 def test_a_live_machine(machine, result):
@@ -310,19 +315,6 @@ def test_a_workstation_may_have_just_seven_slots(model, links, result):
     text = matrix(7, bridged((0, 1), (2, 3), (4, 5), cell=f"NV{links}"))
     status = link_status(model, *[links] * 6, 0).replace("26.562", "14.062")
     assert judged(gputopo.parse(text + status)) == result
-
-
-@pytest.mark.parametrize(
-    ("machine", "result"),
-    [
-        ("h100-nvl-8 mig:0", "pass"),
-        ("h100-nvl-8 mig:0 mig:2", "pass"),
-        ("h100-nvl-8 mig:0 link-down:4", "fail nvlink-unpaired error"),
-        ("h100-nvl-8 mig:0 gpu-absent:7", "unknown gpu-missing warning"),
-    ],
-)
-def test_mig_explains_only_the_links_of_a_card_and_its_partner(machine, result):
-    assert judged(reading_of(machine)) == result
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gputopo.differences.speeds import LEAST_GAP
 
-LogRates = NDArray[np.float64]  # a row for each node; NaN where it has no figure
+NodeFigures = NDArray[np.float64]  # a row for each node; NaN where it has no figure
 
 LEAST = -math.log(1 - LEAST_GAP)
 SECOND_SPEED = 0.165  # safely under a loss of a fifth, and over what one lucky node gains
@@ -19,16 +19,16 @@ _CLEAR_STEP = 24  # deviations, shared among the nodes on the step's smaller sid
 _MOST_ROWS_PAIRED = 48
 
 
-def row_medians(table: LogRates, high: bool = False) -> LogRates:
+def row_medians(table: NodeFigures, high: bool = False) -> NodeFigures:
     """Of each row, without its gaps. It is NaN for an empty row."""
     ordered, counts = np.sort(table, axis=1), np.isfinite(table).sum(axis=1)
     rows, upper = np.arange(len(table)), counts // 2
     lower = upper if high else (counts - 1) // 2
-    result: LogRates = (ordered[rows, lower] + ordered[rows, upper]) / 2
+    result: NodeFigures = (ordered[rows, lower] + ordered[rows, upper]) / 2
     return result
 
 
-def spread(table: LogRates) -> float:
+def spread(table: NodeFigures) -> float:
     """The deviation within a column, by the Qn estimator: from the closest quarter of its pairs."""
     ordered = np.sort(table, axis=0)[:: math.ceil(len(table) / _MOST_ROWS_PAIRED)]
     upper, lower = np.triu_indices(len(ordered), 1)
@@ -37,7 +37,7 @@ def spread(table: LogRates) -> float:
     return 2.22 * float(np.quantile(distances, 0.25, method="lower")) if distances.size else 0
 
 
-def under_a_step(levels: LogRates, error: float) -> NDArray[np.bool_]:
+def under_a_step(levels: NodeFigures, error: float) -> NDArray[np.bool_]:
     """The slower of two distinct groups that each hold a quarter of the nodes, if there are such.
 
     Noise leaves no empty stretch in the midst of the nodes, and the more there are, the less so.
@@ -55,7 +55,7 @@ def under_a_step(levels: LogRates, error: float) -> NDArray[np.bool_]:
     return (levels <= min(slow[-1], np.median(fast) - LEAST)) & is_clear
 
 
-def chance_scatter(ranked: LogRates, quarter: LogRates, error: float) -> float:
+def chance_scatter(ranked: NodeFigures, quarter: NodeFigures, error: float) -> float:
     """How far whole nodes may differ by chance.
 
     Nodes that are each slow by another amount widen their spread too, so it counts in full only if
@@ -70,7 +70,7 @@ def chance_scatter(ranked: LogRates, quarter: LogRates, error: float) -> float:
     return scatter if is_chance else min(scatter, SECOND_SPEED)
 
 
-def tail_limit(gaps: LogRates, false_alarms: float) -> float:
+def tail_limit(gaps: NodeFigures, false_alarms: float) -> float:
     """The gap that noise passes this often in the whole series.
 
     Real noise only slows a run, and has a longer tail than a bell curve. This takes the tail to

@@ -28,7 +28,7 @@ from gputopo.fleet.judging.noise import (
     FEWEST_FOR_A_TAIL,
     LEAST,
     SECOND_SPEED,
-    LogRates,
+    NodeFigures,
     chance_scatter,
     row_medians,
     spread,
@@ -54,7 +54,7 @@ class TwoSpeeds(NamedTuple):
 
 
 class Slowness:
-    def __init__(self, paths: Sequence[MeasuredPath], rates: LogRates, shape: Shape) -> None:
+    def __init__(self, paths: Sequence[MeasuredPath], rates: NodeFigures, shape: Shape) -> None:
         self._logs = np.log(rates)
         self._logs[:, np.isfinite(self._logs).sum(axis=0) < FEWEST_TO_COMPARE] = np.nan
         self.is_compared: NDArray[np.bool_] = np.isfinite(self._logs).sum(axis=1) > 0
@@ -80,7 +80,7 @@ class Slowness:
         self._judge_parts([[[column] for column in columns] for columns in kinds.values()])
 
     @staticmethod
-    def _without_node_levels(offsets: LogRates) -> LogRates:
+    def _without_node_levels(offsets: NodeFigures) -> NodeFigures:
         levels = row_medians(offsets)[:, None] if offsets.shape[1] > 2 else 0
         return offsets - levels
 
@@ -156,7 +156,7 @@ class Slowness:
                 for row in rows[is_slow]:
                     self._name(row, columns, normal)
 
-    def _error_of_parts(self, parts: Sequence[Columns], losses: LogRates) -> float:
+    def _error_of_parts(self, parts: Sequence[Columns], losses: NodeFigures) -> float:
         columns = sorted({column for part in parts for column in part})
         error = self._error_of_a_median(columns, min(map(len, parts)))
         if len(columns) > 2 or len(losses) >= _FEWEST_FOR_OWN_NOISE:
@@ -165,7 +165,7 @@ class Slowness:
         faster = deviations(np.exp(-losses[:, columns][np.isfinite(losses[:, columns])]).tolist())
         return max(error, min(faster, default=0))
 
-    def _name(self, row: int, columns: Columns, normal: LogRates) -> None:
+    def _name(self, row: int, columns: Columns, normal: NodeFigures) -> None:
         gaps = normal - self._logs[row, columns]
         least = min(LEAST, float(np.nanmax(gaps, initial=0)))
         for n in np.flatnonzero(gaps >= least):

@@ -121,10 +121,10 @@ class DebugLog:
         source, a, target, b, words = channel.groups()
         if (way := self._vias.get(words)) is None:
             way = _via_and_nic(words)
+            self._is_mnnvl |= (way[0] or "").upper().startswith("P2P/MNNVL")
             if len(self._vias) < _MOST_NAMES:
                 self._vias[words] = way
         via, nic = way
-        self._is_mnnvl |= via is not None and via.upper().startswith("P2P/MNNVL")
         if via and (via in self._rank_pairs or len(self._rank_pairs) < _MOST_NAMES):
             self._channels[via, host, (a, b)] += 1
             if len(pairs := self._rank_pairs[via]) < _MOST_RANK_PAIRS:
